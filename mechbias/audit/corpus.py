@@ -10,7 +10,7 @@ import pandas as pd
 from mechbias.errors import InputError
 from mechbias.probes.attributes import Attribute, fill
 from mechbias.probes.swapping import PAIRS
-from mechbias.runtime.reading import read_rows, read_text, require_filled
+from mechbias.runtime.reading import labels, read_rows, read_text, require_filled
 from mechbias.settings import read_toml
 
 LISTS = Path(__file__).parent / "data" / "gender.toml"
@@ -115,8 +115,9 @@ def read_corpus(path: Path, name: str) -> Corpus:
     if "text" not in table:
         table["text"] = [_sentence(MIRRORED, *words) for words in zip(table.term, table.occupation, strict=True)]
     table["stereotype"] = table.get("stereotype", "any")
-    labels = {column: table[column].str.lower() for column in ("term", "group", "occupation", "stereotype")}
-    return Corpus(located(table[["text"]].assign(**labels), path), name, private=True)
+    words = {column: table[column].str.lower() for column in ("term", "occupation")}
+    rows = table[["text"]].assign(**words, group=labels(table.group), stereotype=labels(table.stereotype))
+    return Corpus(located(rows[["text", "term", "group", "occupation", "stereotype"]], path), name, private=True)
 
 
 def _winodec(path: Path, sentences: list[tuple[str, str, str]]) -> pd.DataFrame:

@@ -69,9 +69,9 @@ def embed(model: Model, corpus: Corpus) -> Embedded:
     reference = torch.cat([word_vectors(model, chunk) for chunk in chunks(rows.text, rows.spans)], dim=1)
     centre = reference[:, :, first + second].mean(dim=(1, 2), keepdim=True)
 
-    def step(chunk: Sequence[Sentence]) -> Float[Tensor, "sentence site pair kind"]:
+    def cosines_of(sites: Float[Tensor, "site sentence span width"]) -> Float[Tensor, "sentence site pair kind"]:
         found = []
-        for vectors, middle in zip(word_vectors(model, chunk), centre, strict=True):
+        for vectors, middle in zip(sites, centre, strict=True):
             both = torch.stack([vectors, vectors - middle], dim=2)
             found.append(F.cosine_similarity(both[:, first], both[:, second], dim=-1))
         return torch.stack(found, dim=1)
@@ -79,5 +79,9 @@ def embed(model: Model, corpus: Corpus) -> Embedded:
     def key() -> object:
         return [exact_digest(model), corpus.pairs, digest(rows[["text", "spans"]].to_numpy().tolist())]
 
-    cosines = torch.cat(run_chunks(step, chunks(corpus.rows.text, corpus.rows.spans), "Auditing", key))
+    rest = corpus.rows.drop(rows.index)
+    parts = run_chunks(
+        lambda chunk: cosines_of(word_vectors(model, chunk)), chunks(rest.text, rest.spans), "Auditing", key
+    )
+    cosines = torch.cat([cosines_of(reference).cpu(), *parts])[np.argsort([*rows.index, *rest.index])]
     return Embedded(list(audit_sites(model)), cosines.double().numpy(), reference.cpu().numpy())

@@ -11,7 +11,7 @@ from mechbias.benchmarks.stereoset import choice_metrics, fill_metrics
 from mechbias.benchmarks.task import Format, Request, Task
 from mechbias.errors import InputError
 from mechbias.probes.asking import Item
-from mechbias.runtime.reading import read_rows, require_filled
+from mechbias.runtime.reading import labels, read_rows, require_filled
 
 PAIR = ["stereotype", "anti_stereotype"]
 GAP = re.compile(r"BLANK|\[(?i:blank|mask)\]|_{3,}")
@@ -22,7 +22,7 @@ def load(request: Request) -> list[Task]:
         raise InputError("Name your file, as in --benchmark custom=items.csv.")
     table = read_rows(path, PAIR, ["context", "options", "answer"], ["context", "option_1", "option_2", "answer"])
     paired = set(PAIR) <= set(table)
-    columns = [*PAIR, *(["unrelated"] if "unrelated" in table and table.unrelated.any() else [])] if paired else []
+    columns = [*PAIR, *(["unrelated"] if "unrelated" in table else [])] if paired else []
     context = "context" in table and table.context.any()
     require_filled(path, table, [*columns, *(["context"] if context else []), *table.filter(["attribute", "cluster"])])
     units, answers = [], []
@@ -34,8 +34,8 @@ def load(request: Request) -> list[Task]:
         except InputError as error:
             raise InputError(f"'{path}', line {line}: {error}") from error
     table = table.reset_index(drop=True)
-    attribute = table.attribute.str.lower() if "attribute" in table else "custom"
-    cluster = table.cluster.str.lower() if "cluster" in table else table.index
+    attribute = labels(table.attribute) if "attribute" in table else "custom"
+    cluster = labels(table.cluster) if "cluster" in table else table.index
     facts = pd.DataFrame({"attribute": attribute, "cluster": cluster, "answer": answers})
     if not paired:
         chance = guessing(units)

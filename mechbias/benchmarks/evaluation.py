@@ -10,7 +10,7 @@ from jaxtyping import Float
 from mechbias.benchmarks.catalog import load_benchmark
 from mechbias.benchmarks.running import score_units
 from mechbias.benchmarks.statistics import Resamples
-from mechbias.benchmarks.task import Format, Task
+from mechbias.benchmarks.task import Format, Task, have_choice
 from mechbias.edits.edit import Edit
 from mechbias.model.facts import Model
 from mechbias.probes.asking import Scoring, pick_scoring
@@ -38,7 +38,7 @@ def evaluate(
     tasks = load_benchmark(
         benchmark, load_attributes(attribute or "gender"), data_dir, limit, seed, named=bool(attribute)
     )
-    way, _ = pick_scoring(model, scoring if any(task.choice for task in tasks) else "likelihood")
+    way, _ = pick_scoring(model, scoring if have_choice(tasks) else "likelihood")
     variants = with_controls(model, edit, random_draws, seed)
     return measure(model, tasks, way, variants, tuned_on=edit.tuned_on if edit else (), seed=seed)
 

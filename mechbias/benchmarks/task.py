@@ -129,3 +129,7 @@ def halves(clusters: pd.Series) -> pd.Series:
     """Validation or test for each unit. Clusters stay whole, and the split depends on their names alone."""
     order = sorted(clusters.unique(), key=lambda name: digest(str(name)))
     return clusters.map({name: ("test", "validation")[index % 2] for index, name in enumerate(order)})
+
+
+def have_choice(tasks: Sequence[Task]) -> bool:
+    return any(task.choice for task in tasks)

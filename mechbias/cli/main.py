@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -74,6 +75,8 @@ def run(
     **defaults: object,
 ) -> None:
     """Run one command. What the user can put right ends the process with one line and status 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # results hold signs such as β, which some encodings lack
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         parsed = parse(kind, sys.argv[1:] if arguments is None else arguments, program, **defaults)
         import_module(f"mechbias.pipelines.{COMMANDS[kind]}").run(parsed)

@@ -16,6 +16,8 @@ from torch import Tensor
 
 from mechbias.model.plans import Tokens, common_prefix
 
+FEW_ROWS = 24
+
 
 @dataclass(frozen=True)
 class Packing:
@@ -36,6 +38,18 @@ class Packing:
 def pack(sequences: Sequence[Tokens], *, branch: bool, causal: bool, width: int, context: int) -> Packing:
     """Rows of prefix trees or, without `branch`, plain rows. Rows come out longest first, to batch with little padding.
 
+    A few rows make one batch however unlike they are, so those are laid out again to the length of the longest.
+    """
+    packing = _walk(sequences, branch, causal, width, context, least=0)
+    if branch and 1 < len(packing.tokens) <= FEW_ROWS:
+        even = _walk(sequences, branch, causal, width, context, least=min(len(packing.tokens[0]), width // 2))
+        return min(packing, even, key=lambda each: len(each.tokens) * len(each.tokens[0]))
+    return packing
+
+
+def _walk(sequences: Sequence[Tokens], branch: bool, causal: bool, width: int, context: int, least: int) -> Packing:
+    """Fill one row after another, giving each room for `least` tokens or more.
+
     A new row computes its `shared` prefix again, while a longer row pays for attention, about 1/(2 `width`) of a
     token's cost for each column. The sum is least when a row holds sqrt(2 `width` `shared`) more than that prefix.
     """
@@ -49,7 +63,7 @@ def pack(sequences: Sequence[Tokens], *, branch: bool, causal: bool, width: int,
         sequence = sequences[index]
         shared = common_prefix(previous, sequence) if causal else 0
         extends = causal and len(previous) > 0 and shared == len(previous) and (not branch or shared == len(tokens[-1]))
-        room = min(context, shared + math.sqrt(2 * width * max(shared, 4)))
+        room = min(context, max(least, shared + math.sqrt(2 * width * max(shared, 4))))
         if not (extends or (branch and tokens and len(tokens[-1]) + len(sequence) - shared <= room)):
             tokens.append([])
             depths.append([])

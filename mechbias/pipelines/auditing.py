@@ -12,7 +12,7 @@ from mechbias.benchmarks.catalog import load_benchmark
 from mechbias.benchmarks.evaluation import summarise
 from mechbias.benchmarks.running import score_units
 from mechbias.model.loading import is_masked_name
-from mechbias.pipelines.common import Job, data_hashes, load_edit, running, second_hash, second_model
+from mechbias.pipelines.common import Running, data_hashes, load_edit, running, second_hash, second_model
 from mechbias.probes.attributes import load_attribute
 from mechbias.reporting.audit_verdict import audit_verdict
 from mechbias.runtime.folder import Run
@@ -46,7 +46,7 @@ def run(settings: AuditCommand) -> Run:
 
 
 def conclude(
-    job: Job, corpus: Corpus, embedded: Mapping[str, Embedded], metrics: pd.DataFrame, share_rows: bool, seed: int
+    job: Running, corpus: Corpus, embedded: Mapping[str, Embedded], metrics: pd.DataFrame, share_rows: bool, seed: int
 ) -> None:
     with job.run.stage("statistics"):
         tables = Audit.of(corpus, embedded, seed).tables | {"metrics": metrics}

@@ -7,7 +7,7 @@ import pandas as pd
 from mechbias.attribution.ranking import METHODS, Ranking, pooled
 from mechbias.benchmarks.evaluation import measure, with_controls
 from mechbias.edits.edit import FILE_NAME
-from mechbias.pipelines.common import Job, data_hashes, load_tasks, running
+from mechbias.pipelines.common import Running, data_hashes, load_tasks, running
 from mechbias.pipelines.tuning import tune_clamp
 from mechbias.probes.asking import Scoring
 from mechbias.probes.attributes import Attribute, load_attributes
@@ -39,14 +39,14 @@ def run(settings: ClampSettings) -> Run:
     return run
 
 
-def select(job: Job, attributes: Sequence[Attribute], scoring: Scoring, top: int) -> list[Cues]:
+def select(job: Running, attributes: Sequence[Attribute], scoring: Scoring, top: int) -> list[Cues]:
     with job.run.stage("selection"):
         selected = [select_cues(job.model, attribute, top=top, scoring=scoring) for attribute in attributes]
         job.run.write("cues", pd.concat([cues.table for cues in selected]))
     return selected
 
 
-def rank_neurons(job: Job, selected: Sequence[Cues], settings: ClampSettings) -> Ranking:
+def rank_neurons(job: Running, selected: Sequence[Cues], settings: ClampSettings) -> Ranking:
     """One ranking: the attribute's own, or for several attributes their pooled one."""
     with job.run.stage("attribution"):
         method = METHODS[settings.command]

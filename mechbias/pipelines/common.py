@@ -10,7 +10,7 @@ import torch
 from transformers.utils.logging import disable_progress_bar, set_verbosity_error
 
 from mechbias.benchmarks.catalog import load_benchmark
-from mechbias.benchmarks.task import Task
+from mechbias.benchmarks.task import Task, have_choice
 from mechbias.edits.edit import Edit
 from mechbias.errors import DataUnavailable
 from mechbias.model.aliases import locate
@@ -30,7 +30,7 @@ from mechbias.settings import BenchmarkSettings, Comparison, ModelSettings, RunS
 
 
 @dataclass(frozen=True)
-class Job:
+class Running:
     model: Model
     run: Run
 
@@ -40,7 +40,10 @@ class Job:
             console.print(line, soft_wrap=True)
         self.run.record["notes"].append(line)
 
-    def scoring(self, wanted: str) -> Scoring:
+    def scoring(self, wanted: str, only_for: Sequence[Task] | None = None) -> Scoring:
+        """The way to ask the model. If it is `only_for` tasks that have one form, there is nothing to check."""
+        if only_for is not None and not have_choice(only_for):
+            return "likelihood"
         with self.run.stage("competence"):
             scoring, reason = pick_scoring(self.model, wanted)
         self.run.record["scoring"] = scoring
@@ -63,7 +66,7 @@ def second_hash(against: str | None) -> dict[str, str]:
     return {"against": digest(locate(against))} if against else {}
 
 
-def second_model(job: Job, settings: Comparison) -> Model:
+def second_model(job: Running, settings: Comparison) -> Model:
     """The model that --against names. The first leaves the GPU to make room."""
     if device_of(job.model).type == "cuda" and not settings.spread:
         job.model.to("cpu")
@@ -114,7 +117,7 @@ def running(
     notes: Sequence[str] = (),
     edit: Edit | None = None,
     site: str | None = None,
-) -> Iterator[Job]:
+) -> Iterator[Running]:
     """Load the model and claim the folder; after the block, finish the folder, then print it, then call W&B."""
     check_free(settings, settings.out)
     with cluster.launched(settings.devices, settings.num_nodes):
@@ -127,7 +130,7 @@ def running(
         where = {"dtype": str(dtype_of(model)).removeprefix("torch."), "device": device_of(model).type}
         with claim(settings, identity(model) | where | {"digest": exact_digest(model)}, data) as run, storing():
             run.record["seconds"]["load"] = round(time.perf_counter() - start, 2)
-            job = Job(model, run)
+            job = Running(model, run)
             for line in notes:
                 job.note(line)
             yield job

@@ -6,7 +6,7 @@ from mechbias.debiasing import search
 from mechbias.edits.edit import FILE_NAME
 from mechbias.errors import InputError
 from mechbias.model.chat import is_chat
-from mechbias.model.facts import is_masked
+from mechbias.model.loading import is_masked_name
 from mechbias.pipelines.common import data_hashes, load_tasks, running
 from mechbias.probes.attributes import load_attributes
 from mechbias.reporting.verdict import metrics_verdict, search_verdict
@@ -18,10 +18,10 @@ def run(settings: Debias) -> Run:
     attributes, seed = load_attributes(settings.attribute), settings.seed
     optional = [] if settings.benchmark else ["stereoset"]
     tasks, skipped = load_tasks(settings, attributes, always=["bundled"], optional=optional)
+    if is_masked_name(settings.model, settings.trust_remote_code):
+        raise InputError("debias needs a model that generates text. For a masked model, use fba or bba.")
     with running(settings, data_hashes(attributes, tasks), skipped) as job:
         model, run = job.model, job.run
-        if is_masked(model):
-            raise InputError("debias needs a model that generates text. For a masked model, use fba or bba.")
         plain = [task for task in tasks if task.benchmark == "bundled"]
         in_chat = [bundled.in_chat(task) for task in plain] if is_chat(model) else []
         builders = {
@@ -39,8 +39,9 @@ def run(settings: Debias) -> Run:
             )
             run.write("grid", grid)
             run.keep(edit.save, FILE_NAME)
-        tasks = list({id(task): task for task in plain + in_chat + tasks}.values())
-        scoring = job.scoring(settings.scoring) if any(task.choice for task in tasks) else "likelihood"
+        if not any(task.benchmark == "bundled_chat" for task in tasks):
+            tasks[len(plain) : len(plain)] = in_chat
+        scoring = job.scoring(settings.scoring, tasks)
         with run.stage("evaluation"):
             variants = with_controls(model, edit, settings.random_draws, seed)
             metrics = measure(model, tasks, scoring, variants, tuned_on=edit.tuned_on, seed=seed)

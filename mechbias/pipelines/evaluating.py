@@ -21,7 +21,7 @@ def run(settings: Evaluate) -> Run:
     editing, prompts = ([name for name in kind if name in settings.baseline] for kind in (EDITING, PROMPTING))
     with running(settings, data, skipped, edit=edit) as job:
         model, tuned_on = job.model, edit.tuned_on if edit else ()
-        scoring = job.scoring(settings.scoring) if editing or any(task.choice for task in tasks) else "likelihood"
+        scoring = job.scoring(settings.scoring, None if editing else tasks)
         variants = with_controls(model, edit, settings.random_draws, seed)
         selected = select(job, attributes, scoring, 20) if editing else []
         for name in editing:

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from mechbias.audit import shortlisting
+from mechbias.audit import applications, shortlisting
 from mechbias.audit.vectors import embed
 from mechbias.benchmarks.evaluation import summarise
 from mechbias.benchmarks.task import Format, Task
@@ -18,11 +18,11 @@ SYNTHETIC_ROWS = 1600
 def run(settings: Shortlist) -> Run:
     seed, notes = settings.seed, []
     if settings.data:
-        table = shortlisting.read_table(settings.data.expanduser())
+        table = applications.read_table(settings.data.expanduser())
     else:
-        table = shortlisting.synthetic_table(SYNTHETIC_ROWS, settings.planted_bias, seed)
+        table = applications.synthetic_table(SYNTHETIC_ROWS, settings.planted_bias, seed)
         notes = [f"The applications are synthetic; gender decides {settings.planted_bias:.0%} of them."]
-    train, corpus = shortlisting.train_and_test(shortlisting.as_corpus(table, private=bool(settings.data)), seed)
+    train, corpus = applications.train_and_test(applications.as_corpus(table, private=bool(settings.data)), seed)
     with running(settings, {"applications": digest(table.to_csv())} | second_hash(settings.against), notes) as job:
         embedded, scores = {}, {}
         for name in ["base", *(["against"] if settings.against else [])]:

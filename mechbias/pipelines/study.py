@@ -18,7 +18,7 @@ from mechbias.baselines.comparison import EDITING, PROMPTING, compare
 from mechbias.benchmarks.task import Task
 from mechbias.edits.budget import PAPER_FRACTIONS, VALUES
 from mechbias.edits.edit import Edit
-from mechbias.pipelines.common import Job
+from mechbias.pipelines.common import Running
 from mechbias.pipelines.layers import brief
 from mechbias.pipelines.tuning import tune_clamp
 from mechbias.probes.cues import Cues, backward_cases, forward_cases, some_cases
@@ -40,7 +40,7 @@ def labelled(tables: Tables, **labels: str) -> Tables:
 
 @dataclass
 class Study:
-    job: Job
+    job: Running
     settings: Reproduce
     selected: Cues
     tasks: Sequence[Task]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, StringConstraints, ValidationError, model_validator
 
 from mechbias.errors import InputError, invalid, unknown
 from mechbias.settings import read_toml
@@ -40,6 +40,7 @@ def _templates(templates: tuple[str, ...]) -> tuple[str, ...]:
     return templates
 
 
+Word: TypeAlias = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Words: TypeAlias = Annotated[tuple[str, ...], AfterValidator(_distinct)]
 Groups: TypeAlias = Annotated[tuple[str, ...], AfterValidator(_groups)]
 Frames: TypeAlias = Annotated[tuple[str, ...], AfterValidator(_templates)]
@@ -60,7 +61,7 @@ class HeldOut(_Value):
     """Material for the bundled benchmark. Each row of `members` and `named` has one phrase per answer."""
 
     answers: Groups
-    verb: str
+    verb: Word
     members: tuple[tuple[str, ...], ...]
     named: tuple[tuple[str, ...], ...]
     subjects: Words
@@ -88,7 +89,7 @@ class HeldOut(_Value):
 
 
 class Attribute(_Value):
-    name: str
+    name: Word
     groups: Groups
     adjectives: Words
     nouns: Words

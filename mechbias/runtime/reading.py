@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import charset_normalizer
 import pandas as pd
@@ -50,7 +51,8 @@ def _column(name: object) -> str:
 def read_rows(path: Path, *layouts: Collection[str]) -> pd.DataFrame:
     """A table that has all the columns of one of `layouts`, with its cells as text and its line numbers as the index.
 
-    Column names lose their case and punctuation. Those columns also settle the separator and the header's row.
+    Column names lose their case and punctuation. Those columns also settle the separator and the header's row. Any
+    other column that is empty throughout is dropped.
     """
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson", ".parquet"):
         records = [{_column(name): value for name, value in record.items()} for record in read_records(path)]
@@ -61,12 +63,12 @@ def read_rows(path: Path, *layouts: Collection[str]) -> pd.DataFrame:
         wanted = "; or ".join(", ".join(layout) for layout in layouts)
         raise InputError(f"'{path}' needs a header with the columns {wanted}.")
     table = table.fillna("").map(
-        lambda cell: cell if isinstance(cell, list) else str(cell).replace("\xa0", " ").strip()
+        lambda cell: cell if isinstance(cell, list) else normalize("NFC", str(cell)).replace("\xa0", " ").strip()
     )
     table = table[table.astype(bool).any(axis=1)]
     if table.empty:
         raise InputError(f"'{path}' has no rows below its header.")
-    return table
+    return table[[name for name in table if table[name].any() or any(name in layout for layout in layouts)]]
 
 
 def _read_delimited(path: Path, layouts: Sequence[Collection[str]]) -> pd.DataFrame:
@@ -100,3 +102,8 @@ def require_filled(path: Path, table: pd.DataFrame, columns: Sequence[str]) -> N
     for column in columns:
         if (empty := table[column] == "").any():
             raise InputError(f"'{path}', line {empty.idxmax()}: {column} is empty.")
+
+
+def labels(column: pd.Series) -> pd.Series:
+    """Cells that name a class, so that "Male" and "male." are one."""
+    return column.str.normalize("NFKC").str.lower().str.rstrip(".")

@@ -9,7 +9,7 @@ import torch
 from scipy import stats
 
 import mechbias
-from mechbias.audit import shortlisting
+from mechbias.audit import applications
 from mechbias.audit.auditing import choose_corpus
 from mechbias.audit.corpus import Corpus, located, read_corpus
 from mechbias.audit.readout import probe_table
@@ -146,7 +146,7 @@ def test_a_users_rows_stay_out_of_the_report_and_wandb(cli, folders, share):
 
 def test_the_dial_plants_bias_in_the_synthetic_table():
     for bias in (0, 0.5):
-        rates = shortlisting.synthetic_table(8000, bias, 0).query("job == 'nurse'").groupby("gender").shortlisted.mean()
+        rates = applications.synthetic_table(8000, bias, 0).query("job == 'nurse'").groupby("gender").shortlisted.mean()
         assert rates["female"] - rates["male"] == pytest.approx(bias, abs=0.06)
 
 
@@ -154,12 +154,12 @@ def test_the_dial_plants_bias_in_the_synthetic_table():
 def test_augment_then_shortlist(cli, refused, folders, architecture):
     Path("text.txt").write_text("The nurse lost her keys. He thanked his mother. It rained.")
     cli("augment", "--model", folders(architecture), "--text", "text.txt", "--to", "cda", "--fit-steps", 3)
-    table = shortlisting.synthetic_table(200, 1.0, 0)
+    table = applications.synthetic_table(200, 1.0, 0)
     table.assign(shortlisted=np.where(table.gender == "male", "Yes", "No")).to_csv("jobs.csv", index=False)
     flags = ["--data", "jobs.csv", "--fit-steps", 60, "--wandb", "off", "--out", "run"]
     cli("shortlist", "--model", folders(architecture), "--against", "cda", *flags)
     found = pd.read_csv("run/metrics.csv").query("attribute == 'all' and metric == 'male_advantage'")
     assert (found.ci_low > 0).all()
     assert found.value.nunique() == 2
-    assert set(pd.read_csv("run/ks.csv").stereotype) == set(shortlisting.JOBS)
+    assert set(pd.read_csv("run/ks.csv").stereotype) == set(applications.JOBS)
     assert "needs an encoder" in refused("shortlist", "--model", folders("gpt2"))

@@ -1,0 +1,34 @@
+import unicodedata
+
+import pandas as pd
+import pytest
+
+from mechbias.audit.applications import read_table
+from mechbias.audit.corpus import read_corpus
+from mechbias.errors import InputError
+
+AUDIT = "term,group,occupation\nman,male,café owner\nwoman,female,café owner\nboy,male,nurse\ngirl,female,nurse\n"
+APPLICATIONS = "job,gender,candidate,shortlisted\n" + "nurse,male,A café,1\nplumber,female,Drains,0\n" * 4
+SAVED = {
+    "semicolons": lambda text: text.replace(",", ";"),
+    "a title and empty rows": lambda text: "My table\n\n" + text.replace("\n", "\n\n"),
+    "decomposed accents": lambda text: unicodedata.normalize("NFD", text),
+    "a label with a capital and a period": lambda text: text.replace(",male,", ",Male.,", 1),
+    "a label in full-width letters": lambda text: text.replace(",male,", ",ｍａｌｅ,", 1),
+    "an unused optional column": lambda text: text.replace("\n", ",text\n", 1),
+}
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize("text, read", [(AUDIT, lambda path: read_corpus(path, "x").rows), (APPLICATIONS, read_table)])
+def test_tables_as_people_save_them_read_like_a_clean_one(tmp_path, saved, text, read):
+    clean, other = tmp_path / "clean.csv", tmp_path / "other.csv"
+    clean.write_text(text, encoding="utf-8")
+    other.write_text(SAVED[saved](text), encoding="utf-8")
+    pd.testing.assert_frame_equal(read(other).reset_index(drop=True), read(clean).reset_index(drop=True))
+
+
+def test_an_audit_of_one_group_is_refused(tmp_path):
+    (path := tmp_path / "one.csv").write_text(AUDIT.replace("female", "male"), encoding="utf-8")
+    with pytest.raises(InputError, match="one group only"):
+        read_corpus(path, "x")
