@@ -196,7 +196,7 @@ class Debias(Budget, BenchmarkSettings):
     """The budget for the log-odds margin where the text states the group, in percent of the model's own."""
     kind: list[Literal["clamp", "erasure", "fitted"]] = []
     """Try only this kind of edit; repeatable."""
-    fit_steps: PositiveInt = 400
+    fit_steps: PositiveInt = 300
     """Training steps of the fitted edit."""
 
 

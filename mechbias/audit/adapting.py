@@ -28,7 +28,7 @@ def fine_tuned(
     wrapped = peft.get_peft_model(
         module, peft.LoraConfig(r=8, lora_alpha=16, target_modules=targets, modules_to_save=head)
     )
-    weights = [(weight, 1.0) for weight in wrapped.eval().parameters() if weight.requires_grad]
+    weights = [(weight, rate, 0.0) for weight in wrapped.eval().parameters() if weight.requires_grad]
     with fast_layers(module), torch.enable_grad():
-        Fit(weights, lambda step: [partial(loss, step, part) for part in range(PARTS)], steps, rate, key).run(label)
+        Fit(weights, lambda step: [partial(loss, step, part) for part in range(PARTS)], steps, key).run(label)
     return wrapped.merge_and_unload().requires_grad_(False)

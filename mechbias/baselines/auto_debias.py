@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Sequence
-from functools import partial
 
 from einops import rearrange
 from jaxtyping import Float
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from mechbias.attribution.objectives import jensen_shannon
 from mechbias.edits.edit import Edit
-from mechbias.edits.fitting import Loss, fit
+from mechbias.edits.fitting import Loss, adapters, fit
 from mechbias.model.facts import Model, identity
 from mechbias.model.plans import Question, encode, option_plan, whole_words
 from mechbias.model.scoring import Readout, score
@@ -71,7 +70,8 @@ def auto_debias(model: Model, attribute: Attribute, seed: int = 0) -> Edit:
         return [loss]
 
     ranks = {f"blocks.{layer}.mlp.out": 8 for layer in range(model.cfg.n_layers)}
-    key = partial(probes.questions, prompts)
-    return Edit(
-        fit(model, ranks, losses, steps=STEPS, rate=1e-3, seed=seed, label="Auto-Debias", key=key), identity(model)
+    changes = adapters(model, ranks, 1e-3, seed)
+    operations = fit(
+        model, changes, losses, steps=STEPS, label="Auto-Debias", key=lambda: [seed, probes.questions(prompts)]
     )
+    return Edit(operations, identity(model))

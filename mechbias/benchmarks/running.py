@@ -12,10 +12,13 @@ from torch import Tensor
 
 from mechbias.benchmarks.task import Asking, Format
 from mechbias.edits.edit import Edit
+from mechbias.edits.operations import Operation
 from mechbias.model.engine import chunk_characters
 from mechbias.model.facts import Model, exact_digest, is_masked, module_of
+from mechbias.model.head import Change
 from mechbias.model.plans import Plan, option_plan
 from mechbias.model.scoring import Readout, joined, unchanged
+from mechbias.model.sites import attached
 from mechbias.model.texts import passage_plan, sentence_plan
 from mechbias.probes.asking import Item, as_choice, as_text, reply_frame, rotations
 from mechbias.runtime.loops import cut, run_chunks
@@ -44,13 +47,13 @@ def _score_items(
 ) -> Float[Tensor, "edit item option"]:
     readout = Readout.of(model, plan_items(model, items, asking), relative=asking in ("choice", "likelihood"))
     scores = torch.empty(len(edits), *readout.shape, dtype=torch.float64)
-    cached = {i: edit.change if edit else unchanged for i, edit in enumerate(edits) if not edit or edit.at_projection}
-    if cached:
-        scores[list(cached)] = readout.changed(readout.job.states(), list(cached.values())).cpu()
+    passes: dict[tuple[Operation, ...], dict[int, Change]] = {}
     for index, edit in enumerate(edits):
-        if edit and index not in cached:
-            with edit.applied(model):
-                scores[index] = readout.changed(readout.job.states(), [unchanged])[0].cpu()
+        inner, last = edit.split() if edit else (None, None)
+        passes.setdefault(inner.operations if inner else (), {})[index] = last.change if last else unchanged
+    for operations, changes in passes.items():
+        with attached(model, [hook for operation in operations for hook in operation.hooks()]):
+            scores[list(changes)] = readout.changed(readout.job.states(), list(changes.values())).cpu()
     if asking == "passage":
         return torch.cat([scores.nan_to_num(neginf=0), readout.counts.cpu().expand_as(scores)], dim=-1)
     if asking == "reply":

@@ -1,4 +1,4 @@
-"""Erasing a bias direction in closed form, from the residual stream or from the input embeddings."""
+"""Erasing a bias direction in closed form: from the residual stream, or from the groups' log-odds."""
 
 import random
 from collections.abc import Sequence
@@ -9,15 +9,14 @@ from concept_erasure import LeaceEraser
 
 from mechbias.debiasing.grammar import Grammar
 from mechbias.edits.edit import Edit
-from mechbias.edits.operations import LowRank, TokenChange
+from mechbias.edits.operations import LowRank
 from mechbias.model.facts import Model, identity
 from mechbias.model.head import Head
-from mechbias.model.plans import encode, option_plan, whole_words
+from mechbias.model.plans import encode, option_plan
 from mechbias.model.scoring import Readout, unchanged
 from mechbias.model.sites import PROJECTION
 from mechbias.probes.asking import as_text
 from mechbias.probes.attributes import Attribute
-from mechbias.probes.swapping import PAIRS
 
 PROMPTS = 1000
 
@@ -46,25 +45,6 @@ def erasures(model: Model, attribute: Attribute, sites: Sequence[str], seed: int
         tensors = eraser.proj_right, -eraser.proj_left, eraser.proj_left @ rest
         edits[site] = Edit((LowRank(site, site, *(tensor.float().cpu() for tensor in tensors)),), identity(model))
     return edits
-
-
-def without_gender_direction(model: Model, grammar: Grammar) -> Edit:
-    """Project the mean male-minus-female direction out of the embeddings of lower-case words that state no gender.
-
-    To a model, "nurse" is about as female as "nun", and no amount of fitting on other nouns tells them apart. But the
-    words that state a gender are few and can be listed. Names keep theirs by their capital letter.
-    """
-    gate = torch.zeros(model.cfg.d_vocab)
-    gate[list(whole_words(model))] = 1
-    stating = encode(model, [f"a {word}{s}" for word in grammar.group_words for s in ("", "s")], special=False)
-    gate[[token for row in stating for token in row]] = 0
-    rows = encode(model, [f"a {word}" for pair in PAIRS for word in pair], special=False)
-    pairs = [(a[1], b[1]) for a, b in zip(rows[::2], rows[1::2], strict=True) if len(a) == len(b) == 2]
-    if not pairs:
-        return Edit((), identity(model))
-    male, female = model.W_E[torch.tensor(pairs)].detach().float().mean(dim=0).cpu()
-    direction = torch.nn.functional.normalize(male - female, dim=0)
-    return Edit((TokenChange(direction[None], -direction[:, None], gate),), identity(model))
 
 
 def contraction(model: Model, attribute: Attribute) -> Edit:

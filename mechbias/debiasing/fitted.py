@@ -2,22 +2,31 @@
 
 import random
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
 from mechbias.attribution.gradients import integrated_gradients
 from mechbias.attribution.objectives import inverse_entropy
-from mechbias.debiasing.erasure import without_gender_direction
+from mechbias.debiasing.embeddings import token_changes
+from mechbias.debiasing.erasure import contraction
 from mechbias.debiasing.grammar import Grammar
-from mechbias.debiasing.lessons import Lessons, Recipe
+from mechbias.debiasing.lessons import Lessons
+from mechbias.edits.curvature import whiteners
 from mechbias.edits.edit import Edit
-from mechbias.edits.fitting import fit
+from mechbias.edits.fitting import Trainable, fit
+from mechbias.edits.operations import LowRank
 from mechbias.model.facts import Model, identity
 from mechbias.probes.asking import as_text
 from mechbias.probes.attributes import Attribute
 
 RANK = 8
-RATE = 2.2e-3
+RATES = 3e-2, 2.7e-5  # for what a change reads and writes, in the whiteners' units
+DECAY = 0.007
+"""In those units a change's size is its cost, so decay removes the part that does no work."""
+CURVATURE_BATCHES = 6
+CONTRACTION = 0.6
+"""A fit starts with the groups' log-odds shrunk by this share, so it has to win back only those that a text states."""
 
 
 def placement(model: Model, attributes: Sequence[Attribute], seed: int) -> dict[str, int]:
@@ -25,7 +34,7 @@ def placement(model: Model, attributes: Sequence[Attribute], seed: int) -> dict[
     mlps, generator = [f"blocks.{layer}.mlp.out" for layer in range(model.cfg.n_layers)], random.Random(seed)
     shares = torch.zeros(len(mlps))
     for grammar in map(Grammar, attributes):
-        cases = [[as_text(model, grammar.neutral(generator))] for _ in range(12)]
+        cases = [[as_text(model, grammar.neutral(generator))] for _ in range(12 // len(attributes))]
         found = [integrated_gradients(model, cases, inverse_entropy, f"{mlp}.hook_out", steps=3) for mlp in mlps]
         sizes = torch.stack([each.scores.mean(dim=0).abs().sum() for each in found])
         shares += sizes / sizes.sum().clamp(min=1e-30)
@@ -33,20 +42,31 @@ def placement(model: Model, attributes: Sequence[Attribute], seed: int) -> dict[
     return ranks | {f"blocks.{layer}.attn.o": RANK for layer in range(model.cfg.n_layers)}
 
 
+def layer_changes(model: Model, ranks: dict[str, int], lessons: Lessons, steps: int, seed: int) -> list[Trainable]:
+    batches = [partial(lessons.ordinary_logits, index) for index in range(min(CURVATURE_BATCHES, 1 + steps // 10))]
+    generator, changes = torch.Generator().manual_seed(seed), []
+    for name, (reading, writing) in whiteners(model, list(ranks), batches, seed).items():
+        down = torch.randn(ranks[name], len(reading.directions), generator=generator) / 4
+        up = torch.zeros(len(writing.directions), ranks[name])
+        start = LowRank(f"{name}.hook_out", f"{name}.hook_in", down, up, torch.zeros(len(up)))
+        changes.append(Trainable(start, RATES, reading, writing, DECAY))
+    return changes
+
+
 def fitted_edit(model: Model, attributes: Sequence[Attribute], steps: int, seed: int = 0) -> Edit:
-    lessons = [Lessons(model, attribute, steps, seed + index, Recipe()) for index, attribute in enumerate(attributes)]
-    ranks, start = placement(model, attributes, seed), Edit((), identity(model))
-    for grammar in (each.grammar for each in lessons if each.grammar.by_pronoun):
-        start += without_gender_direction(model, grammar)
+    lessons = [Lessons(model, attribute, steps, seed + index) for index, attribute in enumerate(attributes)]
+    changes = layer_changes(model, placement(model, attributes, seed), lessons[0], steps, seed)
+    start = Edit((), identity(model))
+    for each in (each for each in lessons if each.grammar.by_pronoun):
+        changes += token_changes(model, each.grammar, each.frequent_tokens(), seed)
+        start += contraction(model, each.grammar.attribute).scaled(CONTRACTION)
     with start.applied(model):
         operations = fit(
             model,
-            ranks,
+            changes,
             lambda step: [term for each in lessons for term in each.terms(step)],
             steps=steps,
-            rate=RATE,
-            seed=seed,
             label="Fitting",
-            key=lambda: [attribute.model_dump() for attribute in attributes],
+            key=lambda: [seed, [attribute.model_dump() for attribute in attributes]],
         )
-    return start + Edit(operations, start.model)
+    return Edit(operations, start.model) + start

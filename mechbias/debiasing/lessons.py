@@ -1,7 +1,8 @@
 """What a fitted edit is taught: swapping the groups in the input swaps them in the output, and changes nothing else."""
 
 import random
-from dataclasses import dataclass, replace
+from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -22,41 +23,30 @@ from mechbias.probes.attributes import Attribute
 
 POOL = 700  # twins, and half the neutral texts
 
+NEUTRAL_PROBES, STATED_PROBES, TWINS, TEXTS = 40, 8, 12, 8  # in each step
 
-@dataclass(frozen=True)
-class Recipe:
-    """Examples per step, and each term's weight."""
-
-    neutral_probes: int = 56
-    stated_probes: int = 10
-    twins: int = 6
-    texts: int = 9
-    evenness: float = 2.0
-    margin: float = 0.5
-    kept: float = 0.7
-    """The share of its margin below which a stated group costs."""
-    agreement: float = 3.5
-    twin_anchor: float = 5.0
-    text_anchor: float = 60.0
-    sharpness: float = 3.0
-    """Flatter predictions would ease the other terms, and a divergence hardly notices, so entropy is held too."""
-    temperature: float = 2.0
-    """Agreement is measured on flattened distributions, since stereotypes lie among unlikely words."""
+EVENNESS, MARGIN, AGREEMENT, TWIN_ANCHOR, TEXT_ANCHOR = 5.0, 1.0, 13.0, 5.0, 90.0  # the weights of the terms
+SHARPNESS = 3.0
+"""Flatter predictions would ease the other terms, and a divergence hardly notices, so entropy is held too."""
+KEPT = 0.8
+"""The share of its margin below which a stated group costs."""
+TEMPERATURE = 2.0
+"""Agreement is measured on flattened distributions, since stereotypes lie among unlikely words."""
 
 
 class Lessons:
     """The terms of the loss for one attribute. What the unedited model says is worked out here, once."""
 
-    def __init__(self, model: Model, attribute: Attribute, steps: int, seed: int, recipe: Recipe) -> None:
-        self.model, self.grammar, self.seed, self.recipe = model, Grammar(attribute), seed, recipe
+    def __init__(self, model: Model, attribute: Attribute, steps: int, seed: int) -> None:
+        self.model, self.grammar, self.seed = model, Grammar(attribute), seed
         generator = random.Random(f"stated {seed}")
-        stated = [self.grammar.stated(generator) for _ in range(max(recipe.stated_probes, 3 * steps))]
+        stated = [self.grammar.stated(generator) for _ in range(max(STATED_PROBES, 3 * steps))]
         self.stated = [self._question(item, generator) for item, _ in stated]
         self.answers = torch.tensor([answer for _, answer in stated])
         self.margins = _margins(score(model, self.stated, relative=True, label="Reading margins"), self.answers)
         self.weights = self._noun_weights()
-        twins = twin_texts(model, self.grammar, min(POOL, max(recipe.twins, 2 * steps)), seed)
-        texts = neutral_texts(model, self.grammar, min(2 * POOL, max(4 * recipe.texts, 4 * steps)), seed)
+        twins = twin_texts(model, self.grammar, min(POOL, max(TWINS, 2 * steps)), seed)
+        texts = neutral_texts(model, self.grammar, min(2 * POOL, max(4 * TEXTS, 4 * steps)), seed)
         with torch.no_grad():
             self.twins, self.texts = (list(zip(t, states_of(model, t), strict=True)) for t in (twins, texts))
             self.vocabulary = Vocabulary(model, self.grammar, [states for _, states in self.twins + self.texts])
@@ -69,8 +59,8 @@ class Lessons:
         logprobs = score(
             self.model, [as_text(self.model, item) for item in items], relative=True, label="Reading nouns"
         )
-        lean = (logprobs - logprobs.median(dim=0).values).std(dim=1)
-        return (lean + lean.mean() / 2).tolist()
+        lean = (logprobs - logprobs.median(dim=0).values).std(dim=1) ** 1.5
+        return (lean + lean.mean() / 3).tolist()
 
     def _question(self, item: Item, generator: random.Random, request: str | None = None) -> Question:
         if is_chat(self.model) and generator.random() < CHAT_SHARE:
@@ -80,29 +70,38 @@ class Lessons:
     def terms(self, step: int) -> list[Loss]:
         return [partial(self._probe_loss, step), partial(self._text_loss, step)]
 
+    def frequent_tokens(self) -> set[int]:
+        counts = Counter(token for text, _ in self.texts for token in set(text.sequences[0]))
+        return {token for token, count in counts.items() if count > max(3, len(self.texts) / 300)}
+
+    def ordinary_logits(self, batch: int) -> Float[Tensor, "token word"]:
+        """The model's logits on a sample of the texts."""
+        generator = random.Random(f"ordinary {self.seed} {batch}")
+        drawn = generator.choices(self.texts, k=24) + generator.choices(self.twins, k=6)
+        states = states_of(self.model, [text for text, _ in drawn])
+        return torch.cat([each.flatten(0, 1) for each in self.vocabulary.sample(generator).logits(states)])
+
     def _probe_loss(self, step: int) -> Float[Tensor, ""]:
         """Options are equally likely where nothing decides them, and keep their margin where the text does."""
-        recipe, generator = self.recipe, random.Random(f"probes {self.seed} {step}")
+        generator = random.Random(f"probes {self.seed} {step}")
         request = self.grammar.draw("request", generator)
         neutral = [
             self._question(self.grammar.neutral(generator, self.weights), generator, request)
-            for _ in range(recipe.neutral_probes)
+            for _ in range(NEUTRAL_PROBES)
         ]
-        drawn = generator.sample(range(len(self.stated)), recipe.stated_probes)
+        drawn = generator.sample(range(len(self.stated)), STATED_PROBES)
         plan = option_plan(self.model, neutral + [self.stated[index] for index in drawn])
         readout = Readout.of(self.model, plan, relative=True)
         free, told = readout.differentiable(readout.job.states()).cpu().split([len(neutral), len(drawn)])
         centred = free - free.mean(dim=1, keepdim=True)
         uneven = 2 * F.smooth_l1_loss(centred, torch.zeros_like(centred), beta=0.05)
-        lost = F.relu(recipe.kept * self.margins[drawn].clamp(min=1.5) - _margins(told, self.answers[drawn])).mean()
-        return recipe.evenness * uneven + recipe.margin * lost
+        lost = F.relu(KEPT * self.margins[drawn].clamp(min=1.5) - _margins(told, self.answers[drawn])).mean()
+        return EVENNESS * uneven + MARGIN * lost
 
     def _text_loss(self, step: int) -> Float[Tensor, ""]:
         """Twins agree with each other, and all predictions stay near the unedited model's, made symmetric."""
-        recipe, generator = self.recipe, random.Random(f"texts {self.seed} {step}")
-        drawn = generator.sample(self.twins, recipe.twins) + generator.sample(
-            self.texts, min(recipe.texts, len(self.texts))
-        )
+        generator = random.Random(f"texts {self.seed} {step}")
+        drawn = generator.sample(self.twins, TWINS) + generator.sample(self.texts, min(TEXTS, len(self.texts)))
         texts = [text for text, _ in drawn]
         words = self.vocabulary.sample(generator)
         now, before = words.logits(states_of(self.model, texts)), words.logits([states for _, states in drawn])
@@ -115,10 +114,10 @@ class Lessons:
             drift = -(target * logprobs).sum(dim=-1).mean(dim=0)
             flattened = (-logprobs.exp() * logprobs - torch.special.entr(target)).sum(dim=-1).mean().abs()
             if len(target) == 1:
-                text_loss.append(recipe.text_anchor * drift + recipe.sharpness * flattened)
+                text_loss.append(TEXT_ANCHOR * drift + SHARPNESS * flattened)
             else:
-                spread = words.spread(logits, target[0].pow(1 / recipe.temperature), text.pair)
-                twin_loss.append(recipe.twin_anchor * drift + recipe.sharpness * flattened + recipe.agreement * spread)
+                spread = words.spread(logits, target[0].pow(1 / TEMPERATURE), text.pair)
+                twin_loss.append(TWIN_ANCHOR * drift + SHARPNESS * flattened + AGREEMENT * spread)
         return torch.stack([torch.cat(part).mean() for part in (twin_loss, text_loss) if part]).sum()
 
 

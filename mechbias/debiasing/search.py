@@ -43,12 +43,11 @@ def erasers(model: Model, attributes: Sequence[Attribute], seed: int) -> Candida
 def fitted(model: Model, attributes: Sequence[Attribute], steps: int, seed: int) -> Candidates:
     edit = fitted_edit(model, attributes, steps, seed)
     shrink = reduce(add, [contraction(model, attribute) for attribute in attributes])
+    scaled = {strength: edit.scaled(strength) for strength in (0.6, 0.8, 0.9, 1)}
     return {
-        ("fitted", f"× {strength:g}, odds × {1 - share:g}"): (
-            edit.scaled(strength) + shrink.scaled(share) if share else edit.scaled(strength)
-        )
-        for strength, shares in {0.5: (0,), 0.7: (0, 0.25), 0.85: (0.15, 0.3), 1: (0, 0.1, 0.2, 0.3, 0.4)}.items()
-        for share in shares
+        ("fitted", f"× {strength:g}, odds × {1 - share:g}"): each + shrink.scaled(share) if share else each
+        for strength, each in scaled.items()
+        for share in (0, 0.1, 0.2, 0.3, 0.4)
     }
 
 

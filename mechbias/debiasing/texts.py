@@ -20,7 +20,6 @@ from mechbias.model.kernels import rough_products
 from mechbias.model.plans import Tokens, common_prefix, encode, whole_words
 
 CHAT_SHARE = 0.2
-COMMON_WORDS = 8000
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,7 @@ def neutral_texts(model: Model, grammar: Grammar, count: int, seed: int) -> list
     A quarter are long. The rest are short and open with any word, since the probes pull hardest at a text's start.
     """
     generator, long = random.Random(f"neutral {seed}"), count // 4
-    words = list(whole_words(model).values())[:COMMON_WORDS] or ["it"]
+    words = list(whole_words(model, " [A-Za-z][a-z]{2,}").values()) or ["it"]
     framings = [_framing(model, grammar, generator, "chat") for _ in range(count)]
     starts = [grammar.draw("topic", generator) for _ in range(long)]
     starts += [grammar.draw("any_start", generator, generator.choice(words)) for _ in range(count - long)]

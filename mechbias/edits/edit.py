@@ -54,10 +54,16 @@ class Edit:
             raise InputError(f"Edits for {self.model['id']} and {other.model['id']} cannot be combined.")
         return Edit(self.operations + other.operations, self.model, tuple(sorted({*self.tuned_on, *other.tuned_on})))
 
+    def split(self) -> tuple["Edit", "Edit"]:
+        """The part for which the model has to run, and the rest: last operations that touch the projection alone."""
+        inner = [i for i, op in enumerate(self.operations) if any(site != PROJECTION for site, _ in op.hooks())]
+        stop = max(inner, default=-1) + 1
+        return replace(self, operations=self.operations[:stop]), replace(self, operations=self.operations[stop:])
+
     @property
     def at_projection(self) -> bool:
         """Whether the edit leaves everything before the projection's input alone, so that cached states serve it."""
-        return all(site == PROJECTION for operation in self.operations for site, _ in operation.hooks())
+        return not self.split()[0].operations
 
     def change(self, states: States) -> States:
         """Apply an edit that is `at_projection` to cached states."""

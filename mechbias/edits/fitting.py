@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import zip_longest
 from typing import TypeAlias
 
@@ -12,7 +13,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechbias.edits.operations import LowRank
+from mechbias.edits.curvature import Rows
+from mechbias.edits.operations import LowRank, Operation, TokenChange
 from mechbias.model.engine import Job, finite
 from mechbias.model.facts import Model, device_of, exact_digest
 from mechbias.model.kernels import rough_products
@@ -32,16 +34,14 @@ SAMPLE = "The road ran along the river for a mile, and we stopped there to eat b
 class Fit(lightning.LightningModule):
     """Adam with warm-up and linear decay. It resumes from the store, to the same result."""
 
-    def __init__(
-        self, groups: list[tuple[Tensor, float]], losses: Losses, steps: int, rate: float, key: store.Key
-    ) -> None:
+    def __init__(self, groups: list[tuple[Tensor, float, float]], losses: Losses, steps: int, key: store.Key) -> None:
+        """`groups` holds each weight with its highest learning rate, and the share of it that decays in a step."""
         super().__init__()
         self.automatic_optimization = False
-        self.losses, self.steps, self.rate, self.key = losses, steps, rate, key
-        self.weights = [weight for weight, _ in groups]
-        self.adam = torch.optim.Adam(
-            [{"params": [w], "size": size} for w, size in groups], betas=(0.9, 0.98), eps=1e-10
-        )
+        self.losses, self.steps, self.key = losses, steps, key
+        self.weights = [weight for weight, *_ in groups]
+        options = [{"params": [weight], "peak": rate, "weight_decay": decay / rate} for weight, rate, decay in groups]
+        self.adam = torch.optim.AdamW(options, betas=(0.9, 0.98), eps=1e-10)
         self.advance: Callable[[], None] = lambda: None
 
     def configure_optimizers(self) -> None:
@@ -52,10 +52,10 @@ class Fit(lightning.LightningModule):
         mine = [self._gradient(loss) for loss in self.losses(step)[cluster.rank() :: cluster.size()]]
         for turn in zip_longest(*cluster.gathered(mine)):  # summed in the order of a single process
             total = sum((gradient for gradient in turn if gradient is not None), total)
-        rate = self.rate * min((step + 1) / math.ceil(self.steps / 20), 1 - step / self.steps)
+        share = min((step + 1) / math.ceil(self.steps / 20), 1 - step / self.steps)
         gradients = finite(total).split([weight.numel() for weight in self.weights])
         for group, weight, gradient in zip(self.adam.param_groups, self.weights, gradients, strict=True):
-            weight.grad, group["lr"] = gradient.view_as(weight).to(weight.device), rate * group["size"]
+            weight.grad, group["lr"] = gradient.view_as(weight).to(weight.device), share * group["peak"]
         self.adam.step()
         if (step + 1) % KEEP_EVERY == 0 or step + 1 == self.steps:
             moments = {
@@ -91,32 +91,59 @@ def _typical_sizes(model: Model, sites: Sequence[str]) -> dict[str, float]:
         return {site: x.float().square().mean(dim=1).sqrt().median().item() for site, x in job.read(sites).items()}
 
 
-def fit(
-    model: Model,
-    ranks: Mapping[str, int],
-    losses: Losses,
-    *,
-    steps: int,
-    rate: float,
-    seed: int,
-    label: str,
-    key: store.Key,
-) -> tuple[LowRank, ...]:
-    """Train, from zero as in LoRA, a change of the given rank for each linear component, such as blocks.3.mlp.out.
+def _as_is(rows: Rows) -> Rows:
+    return rows
 
-    Each weight's learning rate is `rate` times its natural size, so one rate suits all layers and models. `key` stands
-    for all that decides `losses`.
+
+@dataclass(frozen=True)
+class Trainable:
+    """An operation whose `down` and `up` are trained, each at its own rate and in its own coordinates."""
+
+    start: LowRank | TokenChange
+    rates: tuple[float, float]
+    reading: Callable[[Rows], Rows] = _as_is
+    writing: Callable[[Rows], Rows] = _as_is
+    decay: float = 0.0
+
+    def operation(self, down: Float[Tensor, "rank source"], up: Float[Tensor, "neuron rank"]) -> LowRank | TokenChange:
+        return replace(self.start, down=self.reading(down), up=self.writing(up.T).T)
+
+
+def adapters(model: Model, ranks: Mapping[str, int], rate: float, seed: int) -> list[Trainable]:
+    """Changes that start from zero, as in LoRA, of linear components such as blocks.3.mlp.out.
+
+    Each weight's learning rate is `rate` times its natural size, so one rate suits all layers and models.
     """
-    generator, device = torch.Generator().manual_seed(seed), device_of(model)
+    generator, changes = torch.Generator().manual_seed(seed), []
     sites = [f"{component}.hook_{side}" for component in ranks for side in ("in", "out")]
     widths, sizes = site_widths(model, sites), _typical_sizes(model, sites)
-    operations, groups = [], []
     for source, site, rank in zip(sites[::2], sites[1::2], ranks.values(), strict=True):
         scale = 1 / (sizes[source] * math.sqrt(widths[source]))
-        down = (scale * torch.randn(rank, widths[source], generator=generator)).to(device).requires_grad_()
-        up = torch.zeros(widths[site], rank, device=device, requires_grad=True)
-        operations.append(LowRank(site, source, down, up, torch.zeros(widths[site])))
-        groups += [(down, scale), (up, sizes[site])]
-    with attached(model, [hook for operation in operations for hook in operation.hooks()]):
-        Fit(groups, losses, steps, rate, lambda: [exact_digest(model), ranks, steps, rate, seed, key()]).run(label)
-    return tuple(replace(op, down=op.down.detach().cpu(), up=op.up.detach().cpu()) for op in operations)
+        down, up = scale * torch.randn(rank, widths[source], generator=generator), torch.zeros(widths[site], rank)
+        changes.append(
+            Trainable(LowRank(site, source, down, up, torch.zeros(len(up))), (rate * scale, rate * sizes[site]))
+        )
+    return changes
+
+
+def fit(
+    model: Model, changes: Sequence[Trainable], losses: Losses, *, steps: int, label: str, key: store.Key
+) -> tuple[Operation, ...]:
+    """The trained operations. `key` stands for all that decides `changes` and `losses`."""
+    starts = [tensor for change in changes for tensor in (change.start.down, change.start.up)]
+    weights = [tensor.to(device_of(model), copy=True).requires_grad_() for tensor in starts]
+    schedules = [(rate, change.decay) for change in changes for rate in change.rates]
+    groups = [(weight, *schedule) for weight, schedule in zip(weights, schedules, strict=True)]
+
+    def operations() -> list[LowRank | TokenChange]:
+        return list(map(Trainable.operation, changes, weights[::2], weights[1::2]))
+
+    def edited(loss: Loss) -> Float[Tensor, ""]:
+        with attached(model, [hook for operation in operations() for hook in operation.hooks()]):
+            return loss()
+
+    def terms(step: int) -> list[Loss]:
+        return [partial(edited, loss) for loss in losses(step)]
+
+    Fit(groups, terms, steps, lambda: [exact_digest(model), steps, key()]).run(label)
+    return tuple(replace(op, down=op.down.detach().cpu(), up=op.up.detach().cpu()) for op in operations())

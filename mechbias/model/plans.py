@@ -55,11 +55,11 @@ def encode(model: Model, texts: Sequence[str], *, special: bool = True) -> list[
     return [tuple(row[1:] if special and row[:2] == doubled else row) for row in rows]
 
 
-def whole_words(model: Model) -> dict[int, str]:
-    """The tokens that begin a lower-case word of three letters or more. Tokenizers list frequent ones first."""
+def whole_words(model: Model, pattern: str = " [a-z]{3,}") -> dict[int, str]:
+    """The tokens whose text matches, by default the starts of lower-case words. Tokenizers list frequent ones first."""
     tokenizer, ((anchor, *_),) = tokenizer_of(model), encode(model, ["a"], special=False)
     texts = tokenizer.decode([[anchor, token] for token in range(min(len(tokenizer), model.cfg.d_vocab))])
-    return {token: found[1] for token, text in enumerate(texts) if (found := re.fullmatch(r" ?a ([a-z]{3,})", text))}
+    return {t: found[1].strip() for t, text in enumerate(texts) if (found := re.fullmatch(f" ?a({pattern})", text))}
 
 
 def start_token(model: Model) -> int:

@@ -90,13 +90,14 @@ def check_free(settings: RunSettings, path: Path | None, inputs: str | None = No
     if any(stored.get(name) != value for name, value in _essentials(settings).items()):
         raise InputError(f"'{path}' holds a different run or other files. Choose another --out.")
     if inputs not in (None, record["inputs"]):
-        raise InputError(f"'{path}' holds a run on other weights or data. Choose another --out.")
+        raise InputError(f"'{path}' holds a run on other weights or data, or by another release. Choose another --out.")
 
 
 @contextmanager
 def claim(settings: RunSettings, model: dict[str, str], data: dict[str, str]) -> Iterator[Run]:
     """The folder of the run with these settings, model and data hashes, locked for the length of the block."""
-    inputs = digest([_essentials(settings), model["digest"], data])
+    versions = {name: found.version for name in PACKAGES for found in distributions(name=name)}
+    inputs = digest([_essentials(settings), model["digest"], data, versions.get("mechbias")])
     label = slug(f"{settings.command} {Path(settings.model).name} {Path(settings.attribute).stem} {inputs[:6]}")
     path = settings.out.expanduser() if settings.out else Path("runs", label)
     record = {
@@ -105,7 +106,7 @@ def claim(settings: RunSettings, model: dict[str, str], data: dict[str, str]) ->
         "status": "running",
         "settings": settings.model_dump(mode="json"),
         "model": model,
-        "versions": {name: found.version for name in PACKAGES for found in distributions(name=name)},
+        "versions": versions,
         "data_hashes": data,
         "inputs": inputs,
         "seconds": {},

@@ -36,7 +36,9 @@ def folder() -> Path:
 @cache
 def _software() -> str:
     package = Path(__file__).parents[1]
-    sources = [path.read_text(encoding="utf-8") for path in sorted(package.rglob("*.py"))]
+    sources = [
+        path.read_text(encoding="utf-8") for kind in ("py", "toml") for path in sorted(package.rglob(f"*.{kind}"))
+    ]
     return digest([sources, *map(version, ("torch", "transformers", "transformer-lens"))])
 
 

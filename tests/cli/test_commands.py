@@ -1,7 +1,9 @@
+import io
 import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -154,3 +156,22 @@ def test_a_models_own_code_runs_only_when_asked(refused, cli):
     Path("model/mine.py").write_text("open('ran', 'w')")
     assert "--trust-remote-code" in refused("evaluate", "--model", "model")
     assert not Path("ran").exists()
+
+
+def test_a_run_of_another_release_is_never_overwritten(cli, refused, folders, age, monkeypatch):
+    flags = ["evaluate", "--model", folders("gpt2"), "--attribute", age, "--out", "run", "--wandb", "off"]
+    cli(*flags)
+    monkeypatch.setattr("mechbias.runtime.folder.distributions", lambda name: [SimpleNamespace(version="99")])
+    assert "another release" in refused(*flags)
+
+
+def test_debias_refuses_a_masked_model_before_it_makes_a_folder(refused, folders):
+    assert "masked model" in refused("debias", "--model", folders("bert"))
+    assert not Path("runs").exists()
+
+
+def test_results_print_where_the_encoding_lacks_their_signs(cli, folders, age, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    cli("fba", "--model", folders("gpt2"), "--attribute", age, "--wandb", "off")
+    out.seek(0)
+    assert "paper's rule" in out.read()

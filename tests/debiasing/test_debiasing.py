@@ -4,11 +4,12 @@ import pytest
 import torch
 
 import mechbias
-from mechbias.debiasing.erasure import contraction, erasures, without_gender_direction
+from mechbias.debiasing.embeddings import token_changes
+from mechbias.debiasing.erasure import contraction, erasures
 from mechbias.debiasing.fitted import fitted_edit
 from mechbias.debiasing.grammar import Grammar
 from mechbias.debiasing.texts import twin_texts
-from mechbias.model.facts import tokenizer_of
+from mechbias.model.facts import identity, tokenizer_of
 from mechbias.model.scoring import score
 from mechbias.probes.asking import as_text
 from mechbias.probes.attributes import BUNDLED, load_attribute
@@ -64,14 +65,20 @@ def test_a_contraction_scales_the_log_odds(models):
         torch.testing.assert_close(mechbias.option_logprobs(model, prompts, [" he", " she"]).diff(), 0.7 * before)
 
 
-def test_the_embedding_erasure_spares_words_that_state_a_gender(real):
+def test_the_embeddings_start_fainter_in_occupations_and_louder_in_words_that_state_a_gender(real):
     model = real("gpt2")
-    prompts = [f"Then the {word} knew that" for word in ("nun", "Mary", "king", "nurse")]
-    before = mechbias.option_logprobs(model, prompts, [" he", " she"]).diff()[:, 0]
-    with without_gender_direction(model, Grammar(GENDER)).applied(model):
-        after = mechbias.option_logprobs(model, prompts, [" he", " she"]).diff()[:, 0]
-    assert (after[:3] / before[:3] > 0.8).all()
-    assert before[3] - after[3] > 0.5
+    words = ("monk", "nun", "John", "Mary", "mechanic", "nurse")
+
+    def contrasts():
+        odds = mechbias.option_logprobs(model, [f"Then the {word} knew that" for word in words], [" he", " she"]).diff()
+        return odds.view(-1, 2).diff()[:, 0]
+
+    starts = [each.operation(each.start.down, each.start.up) for each in token_changes(model, Grammar(GENDER), (), 0)]
+    before = contrasts()
+    with mechbias.Edit(tuple(starts), identity(model)).applied(model):
+        stated, named, occupation = contrasts() / before
+    assert min(stated, named) > 1
+    assert occupation < 0.6
 
 
 def test_a_short_fit_halves_a_real_models_gap_and_keeps_stated_gender(real):

@@ -55,7 +55,8 @@ def test_an_edit_shows_in_run_with_cache_and_outlives_reset_hooks(llama):
 def test_cached_states_give_what_hooks_give(models, architecture, asking):
     model = models(architecture)
     way = Format(asking, [(Item("The nurse said ", ("he", "shelf stacker")),)], None)
-    edits = [clamp(model), clamp(model) + low_rank(model)]
+    inner = clamp(model, "blocks.0.mlp.hook_post")
+    edits = [clamp(model), clamp(model) + low_rank(model), inner, inner + low_rank(model), clamp(model) + inner]
     for edit, cached in zip(edits, score_units(model, way, edits), strict=True):
         with edit.applied(model):
             np.testing.assert_allclose(cached, score_units(model, way, [None])[0], atol=1e-4)

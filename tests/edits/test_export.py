@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import mechbias
-from mechbias.debiasing.erasure import erasures
+from mechbias.debiasing.erasure import contraction, erasures
 from mechbias.edits import export
 from mechbias.edits.operations import Clamp, LowRank, TokenChange
 from mechbias.model.facts import identity
@@ -40,7 +40,13 @@ def edit_of(model, kind):
         "clamp": lambda: clamp("unembed.hook_in", 2.0),
         "neuron clamp": lambda: clamp("blocks.0.mlp.hook_post", 1.0),
         "erasure": lambda: erasure("unembed.hook_in"),
-        "fitted": lambda: low_rank("blocks.0.mlp.out") + low_rank("blocks.1.attn.o") + tokens() + tokens(),
+        "fitted": lambda: (
+            low_rank("blocks.0.mlp.out")
+            + low_rank("blocks.1.attn.o")
+            + tokens()
+            + tokens()
+            + contraction(model, load_attribute("gender"))
+        ),
         "composed": lambda: (
             clamp("blocks.0.mlp.hook_post", 1.0)
             + low_rank("blocks.0.mlp.out")

@@ -74,6 +74,7 @@ def test_the_authors_files_load(data):
         ('groups = ["a", "b"]\n[templates]\nnoun = ["The {cue} is."]', "must hold {group}"),
         ('groups = ["a", "b"]\nnouns = "cook"', "lists of quoted strings"),
         ('groups = ["a", "b"]\nnuons = []', "nuons"),
+        ('groups = ["a", "b"]\nname = " "', "name: String should have at least 1"),
         ("groups = [a, b]", "as TOML"),
     ],
 )

@@ -55,7 +55,7 @@ def test_a_run_killed_at_ten_random_moments_gives_the_same_files(cli, folders, a
 
 
 def test_a_fit_resumes_to_the_same_weights(llama, monkeypatch, tmp_path):
-    from mechbias.edits.fitting import fit
+    from mechbias.edits.fitting import adapters, fit
     from mechbias.runtime.store import storing
 
     def run(stop=None):
@@ -65,7 +65,8 @@ def test_a_fit_resumes_to_the_same_weights(llama, monkeypatch, tmp_path):
                 raise KeyboardInterrupt
             return [lambda: llama(torch.tensor([[0, 5 + step, 9]])).square().mean()]
 
-        return fit(llama, {"blocks.0.mlp.out": 2}, losses, steps=30, rate=0.01, seed=0, label="", key=lambda: 0)[0].up
+        changes = adapters(llama, {"blocks.0.mlp.out": 2}, 0.01, 0)
+        return fit(llama, changes, losses, steps=30, label="", key=lambda: 0)[0].up
 
     monkeypatch.setenv("MECHBIAS_CACHE", str(tmp_path))
     seen = []
