@@ -89,8 +89,8 @@ def test_an_edit_for_another_model_is_refused(llama, models):
         pass
 
 
-def grid(**variants):
-    names, base = ["gap", "disparity", "perplexity", "acc_stated", "skew"], (40, 20, 30, 100, 10)
+def grid(base=(40, 20, 30, 100, 10), **variants):
+    names = ["gap", "disparity", "perplexity", "acc_stated", "skew"]
     rows = [
         ("gender", variant, name, value, value, value, value - before)
         for variant, values in ({"base": base} | variants).items()
@@ -105,3 +105,16 @@ def test_each_guard_rules_out_a_cell_that_the_papers_rule_would_take():
     table = grid(**spoilt, mild=(35, 20, 31.4, 98.5, 9))
     assert (least_bias(table), papers_pick(table)) == ("mild", "wrecked")
     assert least_bias(grid(**spoilt, worse=(45, 20, 30, 100, 10))) == "base"
+
+
+def test_a_model_whose_stereotypes_cancel_by_chance_can_still_be_edited():
+    assert least_bias(grid(base=(40, 20, 30, 100, 0.5), fair=(5, 5, 30, 100, 2))) == "fair"
+
+
+def test_a_margin_at_the_very_edge_of_the_budget_is_refused():
+    changes = {"base": 0, "safe": -0.7, "edge": -0.95}
+    rows = [("gender", name, "margin", 4 + change, change) for name, change in changes.items()]
+    rows += [("gender", name, metric, 9, 0) for name in changes for metric in ("gap", "disparity")]
+    table = pd.DataFrame(rows, columns=["attribute", "variant", "metric", "value", "change"])
+    within = judge(table.assign(ci_low=0, ci_high=9), Budget(min_margin_kept=75)).within_budget
+    assert within.to_dict() == {"base": True, "safe": True, "edge": False}
