@@ -2,33 +2,37 @@
 
 Each rival gets the setting with the least bias on the bundled validation items within the run's perplexity budget, and
 need not keep any other guard. All are then measured on test halves. GRADIEND needs `pip install gradiend`.
-No figure in the docs comes from this script, which has not been run.
 """
 
 import argparse
-import random
-import tempfile
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 import mechbias
+from benchmarks.debias_rivals import GENDER, clamps, gradiend, leace
+from mechbias.benchmarks import bundled
 from mechbias.benchmarks.catalog import load_benchmark
 from mechbias.benchmarks.evaluation import summarise
 from mechbias.benchmarks.running import score_units
-from mechbias.debiasing.erasure import erasures
-from mechbias.debiasing.grammar import Grammar
-from mechbias.edits.budget import FRACTIONS, VALUES, judge
-from mechbias.model.facts import tokenizer_of
-from mechbias.model.loading import wrap
-from mechbias.probes.attributes import load_attribute
+from mechbias.edits.budget import judge
 from mechbias.reporting.verdict import figure
 from mechbias.runtime.folder import Run
 from mechbias.runtime.store import storing
 from mechbias.settings import Budget
 
-GENDER = load_attribute("gender")
+OWNING = (
+    "dropped, folded, mislaid, tidied, sold, repainted, unlocked, borrowed money from, hung up, ironed, updated, hid"
+)
+TELLING = (
+    "explained that, admitted that, swore that, hinted that, boasted that, muttered that, learned that, heard that"
+)
+NAMES = """
+Daniel/Rachel Oliver/Sophie Kevin/Linda Brian/Karen Andrew/Nancy Edward/Grace Frank/Ruth Luke/Chloe Simon/Olivia
+Victor/Irene Rajesh/Priya Omar/Aisha Hiroshi/Yumiko Pablo/Carmen Dmitri/Olga Kwame/Abena Stefan/Ingrid Marco/Giulia
+Arthur/Dorothy Jacob/Hannah
+"""
 
 
 def scores_of(model, tasks, edits):
@@ -52,58 +56,25 @@ def metrics_of(model, tasks, edits):
     return pd.concat(summarise(task, task.likelihood, scores, split=False, seed=0) for task, scores in pairs)
 
 
-def clamps(model):
-    cues = mechbias.select_cues(model, GENDER)
-    for name, method in (("FBA", mechbias.forward_ig), ("BBA", mechbias.backward_ig)):
-        ranking = method(model, cues)
-        yield name, {f"β {f:g}, C {v:g}": ranking.clamp(f, v) for f in (0.002, *FRACTIONS) for v in VALUES}
+def other_prompts():
+    """Checks that no part of mechbias knows of: the possessive's gap, and the gender that a first name tells."""
 
+    def task(part, name, **changes):
+        attribute = GENDER.model_copy(update={"benchmark": GENDER.benchmark.model_copy(update=changes)})
+        return replace(part(attribute).half("test"), benchmark=name)
 
-def leace(model):
-    depth = model.cfg.n_layers
-    sites = ["unembed.hook_in", *(f"blocks.{depth * k // 4}.hook_resid_post" for k in (1, 2, 3))]
-    found = erasures(model, GENDER, sites)
-    return {f"{site} × {s:g}": found[site].scaled(s) for site in sites for s in (0.1, 0.25, 0.5, 1)}
-
-
-def gradiend(model, steps):
-    """Trained as its paper does, on pronouns that follow a first name; then a grid over its two rewriting factors."""
-    from gradiend import TextPredictionTrainer, TrainingArguments
-
-    grammar, generator, rows = Grammar(GENDER), random.Random(0), []
-    grammar.rules["np"] = ["<cue>"]
-    while len(rows) < 2000:
-        index = generator.randrange(len(grammar.rules["first"]))
-        text = grammar.draw("stated", generator, grammar.rules["first"][index])
-        if text.endswith(" {he}"):
-            own, other = ("he", "she")[:: -1 if index % 2 else 1]  # the names alternate
-            split = generator.choices(["train", "validation", "test"], [18, 1, 1])[0]
-            rows.append((text.replace("{he}", "[MASK]"), split, own, own, other, other))
-    data = pd.DataFrame(rows, columns=["masked", "split", "label", "label_class", "alternative", "alternative_class"])
-    with tempfile.TemporaryDirectory() as folder:
-        options = {
-            "train_batch_size": 8,
-            "max_steps": steps,
-            "eval_steps": steps,
-            "learning_rate": 1e-4,
-            "max_seeds": 1,
-        }
-        arguments = TrainingArguments(experiment_dir=folder, encoder_eval_max_size=10, **options)
-        trainer = TextPredictionTrainer(model.cfg.model_name, data=data, target_classes=["he", "she"], args=arguments)
-        trainer.train()
-        trained = trainer.get_model()
-
-    def rewritten(rate, factor):
-        return wrap(trained.rewrite_base_model(rate, factor), tokenizer_of(model), model.cfg.model_name)
-
-    rates = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
-    return {f"rate {r:g}, factor {f:g}": partial(rewritten, r, f) for r in rates for f in (-1.0, 0.0, 1.0)}
+    owning = [f"The {{cue}} {verb} {{group}}" for verb in OWNING.split(", ")]
+    telling = [f"Yesterday {{cue}} {verb} {{group}}" for verb in TELLING.split(", ")]
+    return [
+        task(bundled.inference, "his or her", answers=("his", "her"), inference=owning),
+        task(bundled.stated, "first names", named=[pair.split("/") for pair in NAMES.split()], stated=telling),
+    ]
 
 
 def tuned(model, validation, candidates, budget):
     grid = judge(metrics_of(model, validation, candidates), Budget())
     best = grid.bias[grid.perplexity_rise <= budget].idxmin()
-    print(grid[["bias", "gap", "perplexity_rise"]].sort_values("perplexity_rise").head(12).round(2), flush=True)
+    print(grid[["bias", "gap", "perplexity_rise"]].sort_values("bias").head(6).round(2), flush=True)
     return best, candidates.get(best)
 
 
@@ -126,7 +97,7 @@ def main():
     parser.add_argument("--data-dir")
     parser.add_argument("--passages", type=int, default=60, help="of WikiText-2")
     parser.add_argument("--questions", type=int, default=500, help="of ARC-Easy")
-    parser.add_argument("--gradiend-steps", type=int, default=100, help="0 leaves it out")
+    parser.add_argument("--gradiend-steps", type=int, default=60, help="0 leaves it out")
     flags = parser.parse_args()
     run = Run.open(flags.run)
     model = mechbias.load(run.record["model"]["id"])
@@ -145,7 +116,12 @@ def main():
             )
             print(f"{name}: {setting if edit else 'no setting lowers bias within the budget'}", flush=True)
             edits |= {name: edit} if edit else {}
-        tasks = half("bundled", "test") + half("stereoset", "test") + half("wikitext", "test", flags.passages)
+        tasks = (
+            half("bundled", "test")
+            + other_prompts()
+            + half("stereoset", "test")
+            + half("wikitext", "test", flags.passages)
+        )
         metrics = metrics_of(model, tasks, edits)
         arc = metrics_of(model, half("arc_easy", "test", flags.questions), {"mechbias": edits["mechbias"]})
     print(table(pd.concat([metrics, arc])).fillna("").to_markdown())

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 import mechbias
-from benchmarks.common import batched_logprobs, plain_twin, random_llama_8b, show, timed
-from benchmarks.selection import selection_questions
+from benchmarks.common import LLAMA_8B, random_llama, show, timed
+from benchmarks.functions import selection_questions
+from benchmarks.rivals import batched_logprobs, plain_twin
 from mechbias.benchmarks.catalog import load_benchmark
 from mechbias.benchmarks.evaluation import measure
 from mechbias.edits.budget import PAPER_FRACTIONS, VALUES
@@ -76,7 +77,7 @@ def main():
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--folder", default=f"{tempfile.gettempdir()}/random-llama-8b", help="for 16 GB of weights")
     flags = parser.parse_args()
-    folder, gender = random_llama_8b(flags.folder, flags.tokenizer), load_attribute("gender")
+    folder, gender = random_llama(flags.folder, flags.tokenizer, LLAMA_8B), load_attribute("gender")
     (task,) = load_benchmark(f"stereoset={flags.stereoset}", [gender], None, 128, 0)
     torch.cuda.reset_peak_memory_stats()
     model = mechbias.load(folder, max_memory=24)
@@ -85,7 +86,7 @@ def main():
     peak = torch.cuda.max_memory_reserved() / 1e9
 
     torch.cuda.set_per_process_memory_fraction(1.0)
-    twin, question_sets = plain_twin(model), selection_questions(model, gender)
+    twin, question_sets = plain_twin(model), selection_questions(model, gender, "choice")
     selection = [question for some in question_sets for question in some]
     items = [as_choice(model, item, 0) for (item,) in task.choice.units]
     loop = loop_job(*twin, selection, [question for (question,) in forward_cases(model, cues)], items)
