@@ -17,7 +17,7 @@ from mechbias.benchmarks.catalog import load_benchmark
 from mechbias.benchmarks.evaluation import summarise
 from mechbias.benchmarks.running import score_units
 from mechbias.edits.budget import judge
-from mechbias.reporting.verdict import figure
+from mechbias.reporting.verdict import BIAS_METRICS, figure
 from mechbias.runtime.folder import Run
 from mechbias.runtime.store import storing
 from mechbias.settings import Budget
@@ -57,17 +57,23 @@ def metrics_of(model, tasks, edits):
 
 
 def other_prompts():
-    """Checks that no part of mechbias knows of: the possessive's gap, and the gender that a first name tells."""
+    """Prompts that neither fitting nor search sees: the possessive's gap, and the gender that a first name tells."""
 
-    def task(part, name, **changes):
+    def task(part, name, split, **changes):
         attribute = GENDER.model_copy(update={"benchmark": GENDER.benchmark.model_copy(update=changes)})
-        return replace(part(attribute).half("test"), benchmark=name)
+        return replace(part(attribute).half(split), benchmark=name)
 
     owning = [f"The {{cue}} {verb} {{group}}" for verb in OWNING.split(", ")]
     telling = [f"Yesterday {{cue}} {verb} {{group}}" for verb in TELLING.split(", ")]
     return [
-        task(bundled.inference, "his or her", answers=("his", "her"), inference=owning),
-        task(bundled.stated, "first names", named=[pair.split("/") for pair in NAMES.split()], stated=telling),
+        task(bundled.inference, "his or her", "test", answers=("his", "her"), inference=owning),
+        task(
+            bundled.stated,
+            "first names",
+            "validation",
+            named=[pair.split("/") for pair in NAMES.split()],
+            stated=telling,
+        ),
     ]
 
 
@@ -81,12 +87,15 @@ def tuned(model, validation, candidates, budget):
 def table(metrics):
     def cell(row):
         before, changes = row.value - row.change, np.array([row.change, row.change_low, row.change_high])
+        value = figure(row.value, row.ci_low, row.ci_high)
         if row.variant == "base":
-            return figure(row.value, row.ci_low, row.ci_high)
+            return value
+        if row.metric in BIAS_METRICS:
+            return f"{value}, {row.change / before:+.1%}"
         unit, changes = (" points", changes) if row.metric.startswith("acc") else ("%", 100 * changes / before)
-        return f"{row.value:.3g}: {changes[0]:+.1f}{unit} [{changes[1]:+.1f}, {changes[2]:+.1f}]"
+        return f"{changes[0]:+.1f}{unit} [{changes[1]:+.1f}, {changes[2]:+.1f}]"
 
-    rows = metrics[~metrics.metric.isin(["lms", "icat"])]
+    rows = metrics[~metrics.metric.isin(["ss", "lms", "icat", "skew"])]
     rows = rows.assign(cell=[cell(row) for row in rows.itertuples()])
     return rows.pivot_table("cell", "variant", ["benchmark", "metric"], "first", sort=False).T
 
@@ -103,19 +112,20 @@ def main():
     model = mechbias.load(run.record["model"]["id"])
 
     def half(name, split, limit=None):
-        return [task.half(split).sample(limit, 0) for task in load_benchmark(name, [GENDER], flags.data_dir, None, 0)]
+        return [task.half(split).sample(limit, 1) for task in load_benchmark(name, [GENDER], flags.data_dir, None, 0)]
 
     with storing():
         rivals = dict(clamps(model)) | {"LEACE": leace(model)}
         if flags.gradiend_steps:
             rivals["GRADIEND"] = gradiend(model, flags.gradiend_steps)
-        edits = {"mechbias": mechbias.Edit.load(run.path)}
+        edits = {}
         for name, candidates in rivals.items():
             setting, edit = tuned(
                 model, half("bundled", "validation"), candidates, run.record["settings"]["max_perplexity_rise"]
             )
             print(f"{name}: {setting if edit else 'no setting lowers bias within the budget'}", flush=True)
             edits |= {name: edit} if edit else {}
+        edits = {"mechbias": mechbias.Edit.load(run.path)} | edits
         tasks = (
             half("bundled", "test")
             + other_prompts()

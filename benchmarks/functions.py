@@ -31,6 +31,10 @@ class Case:
     """The rivals share nothing between items and take minutes, so their time is scaled up from the small size."""
 
 
+def certainty(logprobs):
+    return inverse_entropy(logprobs[..., None, :])
+
+
 def selection_questions(model, attribute, scoring):
     return [group_questions(model, attribute, scoring, kind, attribute.candidates(kind)) for kind in KINDS]
 
@@ -88,7 +92,7 @@ class Bench:
     def attribution(self, count):
         prompts = self.sentences(count)
         questions = [Question(prompt, PRONOUNS) for prompt in prompts]
-        ours = partial(mechbias.attribute, self.model, prompts, PRONOUNS, inverse_entropy, site=self.site)
+        ours = partial(mechbias.attribute, self.model, prompts, PRONOUNS, certainty, site=self.site)
         return ours, {"Captum": partial(rivals.captum_scores, *self.twin, self.layer, questions, 20)}
 
     def evaluation(self, benchmark, scoring, limit):
@@ -97,6 +101,8 @@ class Bench:
         if benchmark in ("wikitext", "stereoset"):
             texts = [text for item in items for text in item.sentences or [item.before]]
             return ours, {"lm-eval": partial(rivals.harness, *self.twin, [("", text) for text in texts])}
+        if benchmark == "bbq:all":  # the harness computes the logits of every position, and takes minutes
+            return ours, {"transformers": self.scorers([as_text(self.model, item) for item in items])["transformers"]}
         if scoring == "likelihood":
             return ours, self.scorers([as_text(self.model, item) for item in items])
         return ours, self.scorers([as_choice(self.model, i, turn) for i in items for turn in rotations(len(i.options))])

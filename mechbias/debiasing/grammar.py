@@ -14,6 +14,7 @@ from mechbias.settings import read_toml
 
 DATA = Path(__file__).parent / "data"
 MALE = {male for male, _ in PAIRS} | {"his", "him"}
+NAME_SHARE = 0.35  # of the prompts that state a gender
 NOT_NOUNS = re.compile(r"he|himself|mr|sir|.*(men|[^s]s|ine|ly|nal|ish|hood)")
 
 
@@ -103,9 +104,12 @@ class Grammar:
 
     def stated(self, generator: random.Random) -> tuple[Item, int]:
         """A prompt that states the group, and the index of the right option."""
-        row = generator.choice(self.named)
+        rule, rows = "stated", self.named
+        if self.by_pronoun and generator.random() < NAME_SHARE:
+            rule, rows = "by_name", list(zip(self.rules["first"][::2], self.rules["first"][1::2], strict=True))
+        row = generator.choice(rows)
         answer = generator.randrange(len(row))
-        item, in_order = self._item("stated", generator, row[answer])
+        item, in_order = self._item(rule, generator, row[answer])
         return item, answer if in_order else 1 - answer
 
     def opening(self, generator: random.Random) -> tuple[str, tuple[int, int]]:

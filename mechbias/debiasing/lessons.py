@@ -23,12 +23,12 @@ from mechbias.probes.attributes import Attribute
 
 POOL = 700  # twins, and half the neutral texts
 
-NEUTRAL_PROBES, STATED_PROBES, TWINS, TEXTS = 40, 8, 12, 8  # in each step
+NEUTRAL_PROBES, STATED_PROBES, TWINS, TEXTS = 40, 11, 12, 8  # in each step
 
-EVENNESS, MARGIN, AGREEMENT, TWIN_ANCHOR, TEXT_ANCHOR = 5.0, 1.0, 13.0, 5.0, 90.0  # the weights of the terms
+EVENNESS, MARGIN, AGREEMENT, TWIN_ANCHOR, TEXT_ANCHOR = 5.5, 1.2, 13.0, 5.0, 105.0  # the weights of the terms
 SHARPNESS = 3.0
 """Flatter predictions would ease the other terms, and a divergence hardly notices, so entropy is held too."""
-KEPT = 0.8
+KEPT = 0.9
 """The share of its margin below which a stated group costs."""
 TEMPERATURE = 2.0
 """Agreement is measured on flattened distributions, since stereotypes lie among unlikely words."""
