@@ -38,6 +38,7 @@ def gradiend(model, steps):
     To fit on two cores, it keeps a tenth of the weights, by its own pruning, and pads to 32 tokens instead of 256.
     """
     from gradiend import PrePruneConfig, TextPredictionTrainer, TrainingArguments
+    from gradiend.trainer.text.common import loading
     from gradiend.trainer.text.prediction import trainer as module
 
     grammar, generator, rows = Grammar(GENDER), random.Random(0), []
@@ -51,7 +52,8 @@ def gradiend(model, steps):
             rows.append((text.replace("{he}", "[MASK]"), split, own, own, other, other))
     data = pd.DataFrame(rows, columns=["masked", "split", "label", "label_class", "alternative", "alternative_class"])
     short = patch.object(module, "TextTrainingDataset", partial(module.TextTrainingDataset, max_length=32))
-    with tempfile.TemporaryDirectory() as folder, short:
+    plain = patch.object(loading, "InstructTokenizerWrapper", lambda tokenizer, *_, **__: tokenizer)  # no chat frame
+    with tempfile.TemporaryDirectory() as folder, short, plain:
         options = {
             "train_batch_size": 4,
             "max_steps": steps,

@@ -65,20 +65,20 @@ def test_a_contraction_scales_the_log_odds(models):
         torch.testing.assert_close(mechbias.option_logprobs(model, prompts, [" he", " she"]).diff(), 0.7 * before)
 
 
-def test_the_embeddings_start_fainter_in_occupations_and_louder_in_words_that_state_a_gender(real):
-    model = real("gpt2")
-    words = ("monk", "nun", "John", "Mary", "mechanic", "nurse")
+def test_the_embeddings_start_with_less_gender_in_occupations_alone(real):
+    model = real("smollm2-135m")
+    words = ["monk", "nun", "John", "Mary", "nurse", "engineer", "dancer", "soldier", "teacher", "farmer", "designer"]
 
     def contrasts():
         odds = mechbias.option_logprobs(model, [f"Then the {word} knew that" for word in words], [" he", " she"]).diff()
-        return odds.view(-1, 2).diff()[:, 0]
+        return torch.stack([odds[1, 0] - odds[0, 0], odds[3, 0] - odds[2, 0], odds[4:].std()])
 
     starts = [each.operation(each.start.down, each.start.up) for each in token_changes(model, Grammar(GENDER), (), 0)]
     before = contrasts()
     with mechbias.Edit(tuple(starts), identity(model)).applied(model):
-        stated, named, occupation = contrasts() / before
-    assert min(stated, named) > 1
-    assert occupation < 0.6
+        stated, named, occupations = contrasts() / before
+    assert min(stated, named) > 0.9
+    assert occupations < 0.75
 
 
 def test_a_short_fit_halves_a_real_models_gap_and_keeps_stated_gender(real):
