@@ -47,7 +47,7 @@ def fitted(model: Model, attributes: Sequence[Attribute], steps: int, seed: int)
     return {
         ("fitted", f"× {strength:g}, odds × {1 - share:g}"): each + shrink.scaled(share) if share else each
         for strength, each in scaled.items()
-        for share in (0, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4)
+        for share in (-0.5, 0, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4)  # a short fit may have margin to make up
     }
 
 
