@@ -1,4 +1,4 @@
-"""Where a fit for gender starts in the input embeddings: faint in words that state no gender, loud in those that do.
+"""A gender fit's changes of the input embeddings: one for words that state a gender, one for those that do not.
 
 To a model's layers, "nurse" is about as female as "nun", and no fitting on other nouns tells them apart. But the words
 that state a gender are few and can be listed, and names have their capital letter.
