@@ -25,8 +25,9 @@ def linear(
     x: Float[Tensor, "*token input"], weight: Float[Tensor, "output input"], bias: Float[Tensor, "output"] | None = None
 ) -> Float[Tensor, "*token output"]:
     """`F.linear`, through oneDNN for float32 on x86: twice as fast as the default BLAS on AMD processors."""
-    large = x.numel() >= 64 * x.shape[-1] and not torch.is_autocast_enabled("cpu")
-    if not (_ONEDNN and large and x.is_cpu and x.dtype == weight.dtype == torch.float32) or weight.requires_grad:
+    frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
+    in_float32 = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if not (_ONEDNN and frozen and in_float32 and x.numel() and is_dense(weight)):
         return F.linear(x, weight, bias)
     base = weight if weight._base is None else weight._base  # GPT-2's weights come transposed
     if (copies := _rough.get()) is not None and isinstance(base, nn.Parameter):
@@ -34,7 +35,18 @@ def linear(
             copies[base] = weight.bfloat16().contiguous()
         product = F.linear(x.bfloat16(), copies[base]).float()
         return product if bias is None else product + bias
-    return _FrozenLinear.apply(x, weight, bias)
+    return (_FrozenLinear.apply if x.requires_grad else _onednn_linear)(x, weight, bias)
+
+
+def is_dense(weight: Float[Tensor, "output input"]) -> bool:
+    """Whether a matrix has no gaps in memory. oneDNN multiplies any other some fifty times slower."""
+    return weight.is_contiguous() or weight.T.is_contiguous()
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The operator that torch's compiler uses. Unlike `to_mkldnn`, it copies neither its input nor its output."""
+    bias = None if bias is None else bias.contiguous()  # its stride would be ignored
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 @contextmanager
@@ -53,7 +65,7 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.weight = weight
-        return F.linear(x.contiguous().to_mkldnn(), weight, bias).to_dense()
+        return _onednn_linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -98,6 +110,15 @@ def fast_kernels(model: Model, *, fuse_attention: bool) -> Iterator[None]:
             config._attn_implementation_internal = "sdpa"
             for block in model.blocks:
                 _swap(stack, block.attn, block.attn.original_component.forward)
+        yield
+
+
+@contextmanager
+def skipping(model: Model, layers: int, residual: Float[Tensor, "row column width"]) -> Iterator[None]:
+    """Within the block, the first `layers` blocks do no work, and give `residual`."""
+    with ExitStack() as stack:
+        for layer in range(layers):
+            _swap(stack, model.blocks[layer], lambda *_, **__: residual)
         yield
 
 

@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM,
 from mechbias.errors import InputError, unknown
 from mechbias.model.aliases import ALIASES, locate
 from mechbias.model.facts import Model, is_encoder, remember_tokenizer
+from mechbias.model.kernels import is_dense
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 FLOAT32_UP_TO = 1e9  # parameters
@@ -98,6 +99,9 @@ def wrap(module: Any, tokenizer: Any, name: str) -> Model:
         )
     except ValueError as error:
         raise InputError(f"TransformerLens cannot wrap '{name}': {str(error).splitlines()[0]}") from error
+    for weight in module.parameters():
+        if weight.ndim == 2 and not is_dense(weight):  # the bridge's slices of a fused matrix, as in GPT-2
+            weight.data = weight.data.contiguous()
     module.eval().requires_grad_(False)
     model.eval().requires_grad_(False)
     remember_tokenizer(model, tokenizer)

@@ -1,0 +1,21 @@
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mechbias.model.kernels import linear
+
+LAYOUTS = [lambda w: w, lambda w: w.T.contiguous().T, lambda w: w.repeat(1, 3)[:, : w.shape[1]]]
+
+
+@given(st.integers(0, 70), st.integers(1, 40), st.integers(1, 40), st.sampled_from(LAYOUTS), st.booleans())
+def test_products_and_gradients_are_torchs_in_any_layout(rows, inputs, outputs, layout, biased):
+    generator = torch.Generator().manual_seed(0)
+    x, weight, bias, back = (
+        torch.randn(shape, generator=generator)
+        for shape in ((inputs, 2, rows), (outputs, inputs), (outputs, 2), (rows, 2, outputs))
+    )
+    x, bias = x.transpose(0, 2).requires_grad_(), bias[:, 0] if biased else None
+    found, expected = linear(x, layout(weight), bias), F.linear(x, weight, bias)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each, x, back) for each in (found, expected)))
