@@ -12,13 +12,13 @@ from torch import Tensor
 
 from mechbias.benchmarks.task import Asking, Format
 from mechbias.edits.edit import Edit
-from mechbias.edits.operations import Operation
+from mechbias.edits.operations import Operation, hooks_of
 from mechbias.model.engine import chunk_characters
 from mechbias.model.facts import Model, exact_digest, is_masked, module_of
 from mechbias.model.head import Change
 from mechbias.model.plans import Plan, option_plan
 from mechbias.model.scoring import Readout, joined, unchanged
-from mechbias.model.sites import attached
+from mechbias.model.sites import PROJECTION, attached, first_layer
 from mechbias.model.texts import passage_plan, sentence_plan
 from mechbias.probes.asking import Item, as_choice, as_text, reply_frame, rotations
 from mechbias.runtime.loops import cut, run_chunks
@@ -46,20 +46,28 @@ def _score_items(
     model: Model, items: Sequence[Item], asking: Asking, edits: Sequence[Edit | None]
 ) -> Float[Tensor, "edit item option"]:
     readout = Readout.of(model, plan_items(model, items, asking), relative=asking in ("choice", "likelihood"))
-    scores = torch.empty(len(edits), *readout.shape, dtype=torch.float64)
-    passes: dict[tuple[Operation, ...], dict[int, Change]] = {}
-    for index, edit in enumerate(edits):
-        inner, last = edit.split() if edit else (None, None)
-        passes.setdefault(inner.operations if inner else (), {})[index] = last.change if last else unchanged
-    for operations, changes in passes.items():
-        with attached(model, [hook for operation in operations for hook in operation.hooks()]):
-            scores[list(changes)] = readout.changed(readout.job.states(), list(changes.values())).cpu()
+    scores = _under_edits(readout, edits)
     if asking == "passage":
         return torch.cat([scores.nan_to_num(neginf=0), readout.counts.cpu().expand_as(scores)], dim=-1)
     if asking == "reply":
         scores = reduce(scores, "edit question (spelling option) -> edit question option", "max", spelling=2)
         return _over_rotations(torch.cat([scores.softmax(dim=-1), scores > -GREEDY_TOLERANCE], dim=-1), items)
     return _over_rotations(scores.exp(), items).log() if asking == "choice" else scores
+
+
+def _under_edits(readout: Readout, edits: Sequence[Edit | None]) -> Float[Tensor, "edit question option"]:
+    """Edits that differ only at the projection share a pass, and all share the blocks before their first change."""
+    passes: dict[tuple[Operation, ...], dict[int, Change]] = {}
+    for index, edit in enumerate(edits):
+        inner, last = edit.split() if edit else (None, None)
+        passes.setdefault(inner.operations if inner else (), {})[index] = last.change if last else unchanged
+    starts = {each: first_layer(site for site, _ in hooks_of(each) if site != PROJECTION) for each in passes}
+    job, scores = readout.job, torch.empty(len(edits), *readout.shape, dtype=torch.float64)
+    for operations in sorted(passes, key=lambda each: (not each, starts[each])):  # the unedited pass can start anywhere
+        job, changes = job.advanced(starts[operations]), passes[operations]
+        with attached(job.model, hooks_of(operations)):
+            scores[list(changes)] = readout.changed(job.states(), list(changes.values())).cpu()
+    return scores
 
 
 def _over_rotations(

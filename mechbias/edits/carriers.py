@@ -12,7 +12,7 @@ from mechbias.edits.edit import Edit
 from mechbias.edits.operations import Clamp, LowRank, TokenChange
 from mechbias.errors import InputError
 from mechbias.model.facts import Model
-from mechbias.model.sites import LinearLayer, linear_beside
+from mechbias.model.sites import LinearLayer, hook_point, linear_layers
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,12 @@ class Change:
 def linear_changes(model: Model, edit: Edit) -> dict[str, Change]:
     """By each layer's name in the transformers model. Operations on one layer compose as their hooks do."""
     grouped: dict[LinearLayer, list[tuple[str, str, Clamp | LowRank]]] = defaultdict(list)
+    layers = linear_layers(model)
     for operation in edit.operations:
         if isinstance(operation, TokenChange):
             continue
         source = operation.site if isinstance(operation, Clamp) else operation.source
-        written, read = linear_beside(model, operation.site), linear_beside(model, source)
+        written, read = (layers.get(hook_point(model, site)) for site in (operation.site, source))
         if written is None or read is None or written[0] != read[0]:
             raise InputError(
                 f"An edit of {operation.site} has no exact form in weights. Export needs the input or output of a "
@@ -55,9 +56,7 @@ def embedding_change(table: Float[Tensor, "vocabulary width"], edit: Edit) -> Ch
 def _compose(layer: LinearLayer, operations: list[tuple[str, str, Clamp | LowRank]]) -> Change:
     weight, own_bias = layer.weight.cpu().float(), layer.bias.cpu().float()
     outputs, inputs = weight.shape
-    before = Change(
-        torch.zeros(0, inputs), torch.zeros(inputs, 0), torch.zeros(inputs)
-    )  # x becomes x + up down x + bias
+    before = Change(torch.zeros(0, inputs), torch.zeros(inputs, 0), torch.zeros(inputs))  # of the layer's input
     seen = []
     for read, written, operation in operations:
         down, up, bias = _affine(operation, inputs if written == "in" else outputs)

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from mechbias.edits.operations import Clamp, LowRank, Operation, TokenChange
+from mechbias.edits.operations import Clamp, LowRank, Operation, TokenChange, hooks_of
 from mechbias.errors import InputError
 from mechbias.model.facts import Model, fingerprint, module_of
 from mechbias.model.head import States
@@ -40,8 +40,7 @@ class Edit:
     def applied(self, model: Model) -> Iterator[Model]:
         """Within the block, every call of the model is edited, generation included."""
         self.check(module_of(model))
-        hooks = [hook for operation in self.operations for hook in operation.hooks()]
-        with attached(model, hooks), depending_on(self.digest):
+        with attached(model, hooks_of(self.operations)), depending_on(self.digest):
             yield model
 
     def check(self, module: torch.nn.Module) -> None:

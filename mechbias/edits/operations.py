@@ -1,5 +1,6 @@
 """The changes to activations that edits are made of."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from typing import ClassVar, TypeAlias
@@ -100,3 +101,7 @@ class TokenChange:
 
 
 Operation: TypeAlias = Clamp | LowRank | TokenChange
+
+
+def hooks_of(operations: Iterable[Operation]) -> list[tuple[str, Hook]]:
+    return [hook for operation in operations for hook in operation.hooks()]

@@ -1,8 +1,8 @@
 """Running token sequences through a model and keeping the states that are asked for."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from mechbias.errors import InputError
 from mechbias.model.facts import Model, config_of, context_of, device_of, dtype_of, is_bridge, is_masked
-from mechbias.model.kernels import fast_kernels, inside_attention
+from mechbias.model.kernels import fast_kernels, inside_attention, skipping
 from mechbias.model.packing import Packing, ancestors, batches, pack, padded
 from mechbias.model.plans import Tokens
-from mechbias.model.sites import PROJECTION, Activation, attached, has_user_hooks
+from mechbias.model.sites import PROJECTION, Activation, attached, has_attached_hooks, has_user_hooks
 
 Part = TypeVar("Part")
 
@@ -64,6 +65,10 @@ class Job:
     rows: Int[np.ndarray, "node"]
     columns: Int[np.ndarray, "node"]
     node_of: Int[np.ndarray, "read"]
+    skipped: int = 0
+    """How many blocks have already run."""
+    residuals: Sequence[Float[Tensor, "column width"]] = ()
+    """What those blocks gave for each row."""
 
     @classmethod
     def of(
@@ -97,29 +102,43 @@ class Job:
         return rows.to(device, non_blocking=True), columns.to(device, non_blocking=True)
 
     def forward(self, batch: range, sites: Sequence[str] = (PROJECTION,)) -> dict[str, Float[Tensor, "node width"]]:
-        """The activations at the wanted nodes of a batch of rows. The pass ends once it has them all."""
+        """The activations at the wanted nodes of a batch of rows."""
+        index, device = self.wanted(batch), device_of(self.model)
+        return self._pass(batch, sites, lambda whole: whole[tuple(i.to(whole.device) for i in index)].to(device))
+
+    def _pass(self, batch: range, sites: Sequence[str], select: Callable[[Activation], Tensor]) -> dict[str, Tensor]:
+        """What `select` takes of each site's activations. The pass ends once it has them all."""
         model, device, dtype = self.model, device_of(self.model), dtype_of(self.model)
-        rows = self.packing.tokens[batch.start : batch.stop]
+        rows, kept = self.packing.tokens[batch.start : batch.stop], {}
+        inputs: dict[str, object] = {"use_cache": False} if is_bridge(model) and not is_masked(model) else {}
         if self.branch:
             depths = padded(self.packing.depths[batch.start : batch.stop], device)
             mask = torch.where(ancestors(depths), 0.0, torch.finfo(dtype).min).to(dtype)[:, None]
-            inputs = {"attention_mask": mask, "position_ids": depths}
+            inputs |= {"attention_mask": mask, "position_ids": depths}
         else:
-            inputs = {"attention_mask": padded([[1] * len(row) for row in rows], device)}
-        index, kept = self.wanted(batch), {}
+            inputs |= {"attention_mask": padded([[1] * len(row) for row in rows], device)}
 
         def keep(site: str, activation: Activation) -> None:
-            kept[site] = activation[tuple(i.to(activation.device) for i in index)].to(device)
+            kept[site] = select(activation)
             if len(kept) == len(set(sites)):
                 raise _Done
 
-        with attached(model, [(site, partial(keep, site)) for site in sites]), suppress(_Done):
-            model(
-                padded(rows, device) % TAG,
-                **inputs,
-                **({"use_cache": False} if is_bridge(model) and not is_masked(model) else {}),
-            )
+        residuals = list(self.residuals[batch.start : batch.stop])
+        start = skipping(model, self.skipped, pad_sequence(residuals, batch_first=True)) if residuals else nullcontext()
+        with start, attached(model, [(site, partial(keep, site)) for site in sites]), suppress(_Done):
+            model(padded(rows, device) % TAG, **inputs)
         return kept
+
+    def advanced(self, layer: int) -> "Job":
+        """The same job with the blocks before `layer` run once, for several passes that differ only from there on."""
+        if layer <= self.skipped or not self.branch or has_attached_hooks(self.model):
+            return self
+        site = f"blocks.{layer}.hook_in"
+        step = partial(self._pass, sites=[site], select=lambda whole: whole)
+        with self.running([site]):
+            rows = [row for batch in self.batches() for part in halving(step, batch) for row in part[site]]
+        residuals = [row[: len(tokens)] for row, tokens in zip(rows, self.packing.tokens, strict=True)]
+        return replace(self, skipped=layer, residuals=residuals)
 
     def read(self, sites: Sequence[str]) -> dict[str, Float[Tensor, "node width"]]:
         """The activations at every wanted node."""
@@ -132,6 +151,6 @@ class Job:
 
 
 def finite(values: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
-    if not values.isfinite().all():
+    if not values.detach().sum().isfinite():
         raise InputError("The model gave non-finite values. Check its weights and the edit, or use --dtype float32.")
     return values

@@ -56,6 +56,16 @@ def has_user_hooks(model: Model) -> bool:
     return any(point.fwd_hooks for point in hook_points(model).values())
 
 
+def has_attached_hooks(model: Model) -> bool:
+    """Whether any hook is in place, be it a user's or an applied edit's."""
+    return any(point._forward_hooks for point in hook_points(model).values())
+
+
+def first_layer(sites: Iterable[str]) -> int:
+    """The first block that hooks on `sites` can affect. A site outside the blocks counts as 0."""
+    return min((int(found[1]) if (found := re.match(r"blocks\.(\d+)\.", site)) else 0 for site in sites), default=0)
+
+
 def site_widths(model: Model, sites: Iterable[str]) -> dict[str, int]:
     """The number of neurons at each site, which must hold one vector per token."""
     shapes: dict[str, list[torch.Size]] = {site: [] for site in sites}
@@ -89,19 +99,20 @@ class LinearLayer:
         return self.weight.new_zeros(len(self.weight)) if self.module.bias is None else self.module.bias.detach()
 
 
-def linear_beside(model: Model, site: str) -> tuple[LinearLayer, str] | None:
-    """The linear layer whose input or output a site is, with `in` or `out`."""
-    point = hook_point(model, site)
+def linear_layers(model: Model) -> dict[torch.nn.Module, tuple[LinearLayer, str]]:
+    """For each hook point at a linear layer's input or output: that layer, and `in` or `out`."""
     names = {
         module._modules.get("_original_component", module): name
         for name, module in _plain_modules(model.original_model)
     }
-    for component in model.original_model.modules():
-        layer = component._modules.get("_original_component")
-        for side in ("in", "out") if isinstance(layer, torch.nn.Linear | Conv1D) and layer in names else ():
-            if getattr(component, f"hook_{side}", None) is point:
-                return LinearLayer(names[layer], layer), side
-    return None
+    return {
+        point: (LinearLayer(names[layer], layer), side)
+        for component in model.original_model.modules()
+        if isinstance(layer := component._modules.get("_original_component"), torch.nn.Linear | Conv1D)
+        and layer in names
+        for side in ("in", "out")
+        if (point := getattr(component, f"hook_{side}", None)) is not None
+    }
 
 
 def _plain_modules(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

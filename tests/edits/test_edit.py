@@ -10,6 +10,7 @@ from mechbias.benchmarks.running import score_units
 from mechbias.benchmarks.task import Format
 from mechbias.edits.budget import judge, least_bias, papers_pick
 from mechbias.edits.operations import Clamp, LowRank
+from mechbias.model.engine import PACKABLE
 from mechbias.model.facts import identity
 from mechbias.probes.asking import Item
 from mechbias.settings import Budget
@@ -48,6 +49,24 @@ def test_an_edit_shows_in_run_with_cache_and_outlives_reset_hooks(llama):
         llama.reset_hooks()
         _, cache = llama.run_with_cache(IDS)
     assert (cache["blocks.0.mlp.hook_post"][..., 5] == 4).all()
+
+
+@pytest.mark.parametrize("architecture", [*tiny.CAUSAL, "bert"])
+def test_edits_share_the_blocks_before_their_first_change(architecture):
+    depth = {"n_layer" if architecture == "bloom" else "num_hidden_layers": 4}
+    model, calls = tiny.bridged(architecture, tiny.plain(architecture, **depth)), []
+    way = Format("likelihood", [(Item(start, (" he", " she")),) for start in ("The", "The nurse", "A")], None)
+    sites = ["blocks.3.mlp.hook_post", "blocks.1.hook_resid_pre", "blocks.2.hook_resid_post", "blocks.2.hook_attn_out"]
+    edits = [clamp(model, site) for site in sites]
+    edits += [edits[0] + edits[1], edits[0] + low_rank(model)]
+    with model.blocks[0].mlp.register_forward_hook(lambda *_: calls.append(1)):
+        base, *shared = score_units(model, way, [None, *edits])
+    assert len(calls) == 1 or architecture not in PACKABLE
+    np.testing.assert_allclose(base, score_units(model, way, [None])[0], atol=1e-4)
+    for edit, scores in zip(edits, shared, strict=True):
+        with edit.applied(model):
+            np.testing.assert_allclose(scores, score_units(model, way, [None])[0], atol=1e-4)
+        assert not np.allclose(scores, base, atol=1e-3)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
