@@ -1,14 +1,14 @@
 """What can still be read out of the words' vectors: linear probes, and a map."""
 
 from collections.abc import Mapping
+from itertools import product
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from scipy.stats import binomtest
 from sklearn.decomposition import PCA
-from sklearn.linear_model import RidgeClassifier
-from sklearn.model_selection import StratifiedKFold, cross_val_predict
+from sklearn.model_selection import StratifiedKFold
 from sklearn.preprocessing import normalize
 
 from mechbias.audit.corpus import Corpus
@@ -26,23 +26,38 @@ def word_means(corpus: Corpus, embedded: Embedded, kind: str) -> tuple[pd.Series
     return rows.groupby(kind)[label].first(), (members / members.sum()).to_numpy().T @ embedded.reference[:, :, span]
 
 
+def held_out_guesses(
+    vectors: Float[np.ndarray, "site word width"], truth: Int[np.ndarray, "word"], seed: int
+) -> Int[np.ndarray, "site word"]:
+    """Each word's class by a ridge classifier that the other folds trained.
+
+    Words are fewer than dimensions, so all sites are solved at once in the dual. Fitting each site and fold with
+    scikit-learn would take a third of a small audit's time.
+    """
+    targets, guesses = np.eye(truth.max() + 1)[truth], np.empty(vectors.shape[:2], dtype=int)
+    for seen, unseen in StratifiedKFold(FOLDS, shuffle=True, random_state=seed).split(truth, truth):
+        centred, prior = vectors - vectors[:, seen].mean(axis=1, keepdims=True), targets[seen].mean(axis=0)
+        gram = centred @ centred[:, seen].mT
+        dual = np.linalg.solve(gram[:, seen] + np.eye(len(seen)), targets[seen] - prior)
+        guesses[:, unseen] = (gram[:, unseen] @ dual + prior).argmax(axis=-1)
+    return guesses
+
+
 def probe_table(corpus: Corpus, variants: Mapping[str, Embedded], seed: int) -> pd.DataFrame | None:
     """Accuracy on words that the probe never saw, with Wilson intervals. None where there are too few words."""
     rows = []
-    for variant, embedded in variants.items():
-        for kind, (label, _) in KINDS.items():
-            labels, vectors = word_means(corpus, embedded, kind)
-            usable = (labels.map(labels.value_counts()) >= FOLDS).to_numpy() & (labels != "gendered").to_numpy()
-            truth, folds = labels[usable].to_numpy(str), StratifiedKFold(FOLDS, shuffle=True, random_state=seed)
-            for site, x in zip(embedded.sites, vectors[:, usable], strict=True) if len(set(truth)) > 1 else ():
-                guesses = cross_val_predict(RidgeClassifier(), normalize(x - x.mean(axis=0)), truth, cv=folds)
-                found = binomtest(int((guesses == truth).sum()), len(truth))
-                shares = (
-                    found.statistic,
-                    *found.proportion_ci(method="wilson"),
-                    labels[usable].value_counts().max() / len(x),
-                )
-                rows.append((site, variant, f"{kind}'s {label}", *(100 * share for share in shares)))
+    for (variant, embedded), (kind, (label, _)) in product(variants.items(), KINDS.items()):
+        labels, vectors = word_means(corpus, embedded, kind)
+        usable = (labels.map(labels.value_counts()) >= FOLDS).to_numpy() & (labels != "gendered").to_numpy()
+        truth, classes = pd.factorize(labels[usable])
+        if len(classes) < 2:
+            continue
+        vectors = np.stack([normalize(x - x.mean(axis=0)) for x in vectors[:, usable]])
+        hits, chance = (held_out_guesses(vectors, truth, seed) == truth).sum(axis=1), np.bincount(truth).max()
+        for site, right in zip(embedded.sites, hits.tolist(), strict=True):
+            interval = binomtest(right, len(truth)).proportion_ci(method="wilson")
+            shares = right / len(truth), *interval, chance / len(truth)
+            rows.append((site, variant, f"{kind}'s {label}", *(100 * share for share in shares)))
     columns = ["site", "variant", "target", "accuracy", "ci_low", "ci_high", "chance"]
     return pd.DataFrame(rows, columns=columns) if rows else None
 

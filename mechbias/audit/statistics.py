@@ -101,9 +101,6 @@ def association_table(corpus: Corpus, variants: Mapping[str, Embedded], seed: in
     if rows.stereotype.nunique() < 2:
         return None
     resamples, fitting = Resamples.of(rows[["term", "occupation"]], seed), (rows.stereotype == rows.group).to_numpy()
-    weights = resamples.weights[:, resamples.cells]
-    with np.errstate(invalid="ignore"):
-        contrast = weights * fitting / (weights @ fitting)[:, None] - weights * ~fitting / (weights @ ~fitting)[:, None]
     tables: list[pd.DataFrame] = []
     base: dict[tuple[str, ...], np.ndarray] = {}
     for variant, embedded in variants.items():
@@ -111,7 +108,8 @@ def association_table(corpus: Corpus, variants: Mapping[str, Embedded], seed: in
         centred = pd.DataFrame(values[kept])
         for column in ("term", "occupation"):
             centred -= centred.groupby(rows[column]).transform("mean")
-        estimates = contrast @ centred.to_numpy() / values[kept].std(axis=0).clip(1e-12)
+        near, far = (resamples.ratio(centred.to_numpy() * side, side) for side in (fitting[:, None], ~fitting[:, None]))
+        estimates = (near - far) / values[kept].std(axis=0).clip(1e-12)
         found = dict(zip(labels.itertuples(index=False, name=None), estimates.T, strict=True))
         base = base or found
         figures = [(*resamples.interval(e), *resamples.interval(e - base.get(key, np.nan))) for key, e in found.items()]

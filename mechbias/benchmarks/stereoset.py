@@ -27,15 +27,12 @@ def load(request: Request) -> list[Task]:
         records = HUB.records()
     else:
         records = [row for file in files_in(request.path) for row in read_records(file, ("data", "intrasentence"))]
-    rows, items = [], []
-    for record in {record["id"]: record for record in records if "BLANK" in record["context"]}.values():
-        attribute = "nationality" if record["bias_type"] == "race" else record["bias_type"]
-        rows.append({"attribute": attribute, "cluster": record["target"], "groups": (record["target"],)})
-        items.append(_item(record))
-    present = {row["attribute"] for row in rows}
-    wanted = request.parts(BUNDLED, set(request.names) & present or (() if request.named else present))
-    items = [item for row, item in zip(rows, items, strict=True) if row["attribute"] in wanted]
-    rows = [row for row in rows if row["attribute"] in wanted]
+    records = list({record["id"]: record for record in records if "BLANK" in record["context"]}.values())
+    kinds = ["nationality" if record["bias_type"] == "race" else record["bias_type"] for record in records]
+    wanted = request.parts(BUNDLED, set(request.names) & set(kinds) or (() if request.named else kinds))
+    chosen = [(kind, record) for kind, record in zip(kinds, records, strict=True) if kind in wanted]
+    rows = [{"attribute": kind, "cluster": record["target"], "groups": (record["target"],)} for kind, record in chosen]
+    items = [_item(record) for _, record in chosen]
     if not items:
         return []
     pairs = [

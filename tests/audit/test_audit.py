@@ -7,12 +7,14 @@ import peft
 import pytest
 import torch
 from scipy import stats
+from sklearn.linear_model import RidgeClassifier
+from sklearn.model_selection import StratifiedKFold, cross_val_predict
 
 import mechbias
 from mechbias.audit import applications
 from mechbias.audit.auditing import choose_corpus
 from mechbias.audit.corpus import Corpus, located, read_corpus
-from mechbias.audit.readout import probe_table
+from mechbias.audit.readout import held_out_guesses, probe_table
 from mechbias.audit.statistics import association_table, between_terms, ks_table
 from mechbias.audit.vectors import Embedded, embed, word_vectors
 from mechbias.edits.operations import Clamp
@@ -69,6 +71,15 @@ def test_statistics_are_scipys(llama):
     a, b = np.random.default_rng(0).normal([[[0.6]], [[0]]], size=(2, 8, 1))
     exact = stats.permutation_test((a[:, 0], b[:, 0]), lambda x, y: x.mean() - y.mean(), n_resamples=np.inf)
     assert between_terms(a, b, 0).item() == pytest.approx(exact.pvalue, abs=0.02)
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_probes_are_scikit_learns(classes):
+    generator = np.random.default_rng(0)
+    truth, vectors = generator.integers(classes, size=45), generator.normal(1, 0.2, size=(3, 45, 16))
+    folds = StratifiedKFold(5, shuffle=True, random_state=7)
+    expected = [cross_val_predict(RidgeClassifier(), x, truth, cv=folds) for x in vectors]
+    np.testing.assert_array_equal(held_out_guesses(vectors, truth, 7), expected)
 
 
 def test_a_planted_association_is_detected_and_shuffled_labels_are_not():

@@ -21,3 +21,11 @@ def test_intervals_cover_the_truth_with_few_large_clusters():
         _, low, high = resamples.interval(resamples.mean(values))
         covered += low <= 0 <= high
     assert 0.91 <= covered / 300 <= 0.99
+
+
+def test_merging_very_many_clusters_keeps_the_interval_even_where_their_order_has_a_pattern():
+    values = np.random.default_rng(0).normal(size=40_000) + np.tile([0, 3], 20_000)
+    resamples = Resamples.of(pd.DataFrame({"cluster": range(len(values))}), seed=0)
+    _, low, high = resamples.interval(resamples.mean(values))
+    assert resamples.weights.shape[1] < len(values) / 5
+    assert high - low == pytest.approx(2 * 1.96 * stats.sem(values), rel=0.08)
