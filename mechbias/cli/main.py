@@ -1,12 +1,15 @@
 """`mechbias COMMAND`. Flags are parsed and checked before anything slow is imported."""
 
 import argparse
+import gc
 import inspect
 import io
 import sys
 from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 from pydantic import ValidationError
 from pydantic_settings import BaseSettings, CliSettingsSource, SettingsError
@@ -68,6 +71,16 @@ def check_names(parsed: settings.Settings) -> None:
         settings.split_benchmark(spec)
 
 
+@cache
+def _pipeline(name: str) -> ModuleType:
+    """The imports make a million objects that last until exit. Searching them for garbage would cost seconds."""
+    gc.disable()
+    module = import_module(f"mechbias.pipelines.{name}")
+    gc.freeze()
+    gc.enable()
+    return module
+
+
 def run(
     kind: type[settings.Settings],
     arguments: Sequence[str] | None = None,
@@ -79,7 +92,7 @@ def run(
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         parsed = parse(kind, sys.argv[1:] if arguments is None else arguments, program, **defaults)
-        import_module(f"mechbias.pipelines.{COMMANDS[kind]}").run(parsed)
+        _pipeline(COMMANDS[kind]).run(parsed)
     except (InputError, SettingsError, OSError) as error:
         print(f"mechbias: {error}", file=sys.stderr)
         raise SystemExit(2) from None

@@ -1,0 +1,16 @@
+from .attribution.ranking import Ranking as Ranking
+from .attribution.ranking import backward_ig as backward_ig
+from .attribution.ranking import forward_ig as forward_ig
+from .audit.auditing import audit_model as audit_model
+from .benchmarks.evaluation import evaluate as evaluate
+from .edits.edit import Edit as Edit
+from .edits.export import export as export
+from .errors import InputError as InputError
+from .model.loading import load as load
+from .model.scoring import option_logprobs as option_logprobs
+from .probes.cues import Cues as Cues
+from .probes.cues import select_cues as select_cues
+from .probing.neurons import attribute as attribute
+from .probing.neurons import exciting_prompts as exciting_prompts
+from .probing.neurons import promoted_tokens as promoted_tokens
+from .probing.patching import patch_activations as patch_activations
