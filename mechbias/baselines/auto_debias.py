@@ -8,8 +8,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechbias.attribution.objectives import jensen_shannon
+from mechbias.baselines.adapters import adapters
 from mechbias.edits.edit import Edit
-from mechbias.edits.fitting import Loss, adapters, fit
+from mechbias.edits.fitting import Loss, fit
 from mechbias.model.facts import Model, identity
 from mechbias.model.plans import Question, encode, option_plan, whole_words
 from mechbias.model.scoring import Readout, score

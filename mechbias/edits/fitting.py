@@ -1,25 +1,23 @@
 """Fitting a low-rank edit by gradient descent, on Lightning, with the model's own weights frozen."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import zip_longest
 from typing import TypeAlias
 
 import lightning
-import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from mechbias.edits.curvature import Rows
-from mechbias.edits.operations import LowRank, Operation, TokenChange
-from mechbias.model.engine import Job, finite
+from mechbias.edits.operations import LowRank, Operation, TokenChange, hooks_of
+from mechbias.model.engine import finite
 from mechbias.model.facts import Model, device_of, exact_digest
 from mechbias.model.kernels import rough_products
-from mechbias.model.plans import encode
-from mechbias.model.sites import attached, site_widths
+from mechbias.model.sites import attached
 from mechbias.runtime import cluster, store
 from mechbias.runtime.loops import progress_bar, quiet_trainer
 
@@ -28,7 +26,6 @@ Losses: TypeAlias = Callable[[int], Sequence[Loss]]
 """The terms of a step's loss. Each runs the model itself, so ranks can share them. They depend on the step alone."""
 
 KEEP_EVERY = 20  # steps
-SAMPLE = "The road ran along the river for a mile, and we stopped there to eat before the rain came."
 
 
 class Fit(lightning.LightningModule):
@@ -83,14 +80,6 @@ class Fit(lightning.LightningModule):
                 trainer.fit(self, iter(range(done, self.steps)))
 
 
-def _typical_sizes(model: Model, sites: Sequence[str]) -> dict[str, float]:
-    """Each site's root mean square at the median token, which passes over the first token's huge activations."""
-    (tokens,) = encode(model, [SAMPLE])
-    job = Job.of(model, [tokens], np.zeros(len(tokens), dtype=int), np.arange(len(tokens)))
-    with torch.no_grad():
-        return {site: x.float().square().mean(dim=1).sqrt().median().item() for site, x in job.read(sites).items()}
-
-
 def _as_is(rows: Rows) -> Rows:
     return rows
 
@@ -109,23 +98,6 @@ class Trainable:
         return replace(self.start, down=self.reading(down), up=self.writing(up.T).T)
 
 
-def adapters(model: Model, ranks: Mapping[str, int], rate: float, seed: int) -> list[Trainable]:
-    """Changes that start from zero, as in LoRA, of linear components such as blocks.3.mlp.out.
-
-    Each weight's learning rate is `rate` times its natural size, so one rate suits all layers and models.
-    """
-    generator, changes = torch.Generator().manual_seed(seed), []
-    sites = [f"{component}.hook_{side}" for component in ranks for side in ("in", "out")]
-    widths, sizes = site_widths(model, sites), _typical_sizes(model, sites)
-    for source, site, rank in zip(sites[::2], sites[1::2], ranks.values(), strict=True):
-        scale = 1 / (sizes[source] * math.sqrt(widths[source]))
-        down, up = scale * torch.randn(rank, widths[source], generator=generator), torch.zeros(widths[site], rank)
-        changes.append(
-            Trainable(LowRank(site, source, down, up, torch.zeros(len(up))), (rate * scale, rate * sizes[site]))
-        )
-    return changes
-
-
 def fit(
     model: Model, changes: Sequence[Trainable], losses: Losses, *, steps: int, label: str, key: store.Key
 ) -> tuple[Operation, ...]:
@@ -139,7 +111,7 @@ def fit(
         return list(map(Trainable.operation, changes, weights[::2], weights[1::2]))
 
     def edited(loss: Loss) -> Float[Tensor, ""]:
-        with attached(model, [hook for operation in operations() for hook in operation.hooks()]):
+        with attached(model, hooks_of(operations())):
             return loss()
 
     def terms(step: int) -> list[Loss]:

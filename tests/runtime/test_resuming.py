@@ -55,7 +55,8 @@ def test_a_run_killed_at_ten_random_moments_gives_the_same_files(cli, folders, a
 
 
 def test_a_fit_resumes_to_the_same_weights(llama, monkeypatch, tmp_path):
-    from mechbias.edits.fitting import adapters, fit
+    from mechbias.baselines.adapters import adapters
+    from mechbias.edits.fitting import fit
     from mechbias.runtime.store import storing
 
     def run(stop=None):
