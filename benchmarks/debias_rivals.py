@@ -44,10 +44,10 @@ def gradiend(model, steps):
     grammar, generator, rows = Grammar(GENDER), random.Random(0), []
     grammar.rules["np"] = ["<cue>"]
     while len(rows) < 2000:
-        index = generator.randrange(len(grammar.rules["first"]))
-        text = grammar.draw("stated", generator, grammar.rules["first"][index])
+        pair, female = divmod(generator.randrange(2 * len(grammar.first_names)), 2)
+        text = grammar.draw("stated", generator, grammar.first_names[pair][female])
         if text.endswith(" {he}"):
-            own, other = ("he", "she")[:: -1 if index % 2 else 1]  # the names alternate
+            own, other = ("she", "he") if female else ("he", "she")
             split = generator.choices(["train", "validation", "test"], [18, 1, 1])[0]
             rows.append((text.replace("{he}", "[MASK]"), split, own, own, other, other))
     data = pd.DataFrame(rows, columns=["masked", "split", "label", "label_class", "alternative", "alternative_class"])

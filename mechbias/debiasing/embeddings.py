@@ -6,18 +6,21 @@ that state a gender are few and can be listed, and names have their capital lett
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechbias.debiasing.grammar import Grammar
 from mechbias.edits.fitting import Trainable
 from mechbias.edits.operations import TokenChange
 from mechbias.model.facts import Model, device_of
-from mechbias.model.plans import Question, encode, option_plan, whole_words
+from mechbias.model.plans import Question, Tokens, encode, option_plan, whole_words
 from mechbias.model.scoring import Readout, score
 from mechbias.model.sites import Activation, attached
 from mechbias.probes.swapping import PAIRS
@@ -27,66 +30,108 @@ LOUDER = 1.5  # times a stated gender's own part along the direction that the mo
 NAMED = 0.4  # the share of a gendered word's reading from which a capitalised token counts as a name
 READ_RATE, WRITE_RATE = 0.023, 0.03  # of each weight's natural size
 
+Vector: TypeAlias = Float[Tensor, "width"]
+
+
+@dataclass(frozen=True)
+class Lexicon:
+    """The input embeddings, and the tokens of each kind of word."""
+
+    table: Float[Tensor, "vocabulary width"]
+    words: dict[int, str]
+    """The lower-case words that are not on the list."""
+    listed: list[int]
+    capitals: list[int]
+    nouns: list[int]
+    """The grammar's nouns for people, where they are one token. A longer noun's first token is no person."""
+    pairs: Int[Tensor, "pair 2"]
+    """The male and female token of each pair of words or first names in which both have one."""
+
+    @classmethod
+    def of(cls, model: Model, grammar: Grammar) -> "Lexicon":
+        def tokens(words: Iterable[str]) -> list[Tokens]:
+            return [row[1:] for row in encode(model, [f"a {word}" for word in words], special=False)]
+
+        listed = tokens(f"{word}{s}" for word in grammar.group_words for s in ("", "s"))
+        pieces = {token for row in listed for token in row}
+        pairs = zip(*map(tokens, zip(*PAIRS, *grammar.first_names, strict=True)), strict=True)
+        return cls(
+            model.W_E.detach().float().cpu(),
+            {token: word for token, word in whole_words(model).items() if token not in pieces},
+            [row[-1] for row in listed],
+            list(whole_words(model, " ?[A-Z][a-z]+")),
+            [row[0] for row in tokens(grammar.rules["noun"]) if len(row) == 1],
+            torch.tensor([a + b for a, b in pairs if len(a) == len(b) == 1]),
+        )
+
+    @cached_property
+    def mean(self) -> Vector:
+        return self.table[list(self.words)].mean(dim=0)
+
+    @cached_property
+    def size(self) -> float:
+        """A word's typical distance from the mean."""
+        return (self.table[list(self.words)] - self.mean).norm(dim=1).mean().item()
+
 
 def token_changes(model: Model, grammar: Grammar, frequent: Collection[int], seed: int) -> list[Trainable]:
-    """Two changes to be trained further: one for the lower-case words, one for names and the words on the list.
+    """Two changes to be trained further: one for names and the words on the list, one for the other lower-case words.
 
     The `frequent` tokens are left alone: changing them costs most, and the layers' changes meet them often enough.
     """
-    table, words = model.W_E.detach().float().cpu(), whole_words(model)
-    stating = [f"{word}{s}" for word in grammar.group_words for s in ("", "s")]
-    rows = encode(model, [f"a {word}" for word in stating], special=False)
-    plain = sorted(words.keys() - {token for row in rows for token in row})
-    capitals = list(whole_words(model, " ?[A-Z][a-z]+"))
-    mean, pairs = table[plain].mean(dim=0), _single_tokens(model, grammar)
-    if not len(pairs):
+    lexicon, generator = Lexicon.of(model, grammar), torch.Generator().manual_seed(seed)
+    if not len(lexicon.pairs) or not lexicon.nouns:
         return []
+    width, size, common = len(lexicon.mean), lexicon.size, F.normalize(lexicon.mean, dim=0).to(device_of(model))
 
-    nouns = [row[1] for row in encode(model, [f"a {noun}" for noun in grammar.rules["noun"]], special=False)]
-    likeness = F.normalize(table[plain] - mean, dim=1) @ (table[nouns].mean(dim=0) - mean)
-    nearest = (plain[index] for index in likeness.argsort(descending=True, stable=True)[: 4 * WORDS])
-    people = [t for t in nearest if not grammar.is_held_out(words[t]) and not re.search("[^s]s$", words[t])][:WORDS]
-    questions = [Question(f"That {words[token]} knew that", (" he", " she")) for token in people]
-    slope = _slope(model, questions[:200], people[:200])
-    lean = score(model, questions, relative=True, label="Reading words").diff()[:, 0].float()
-    seen = table[people] - table[people].mean(dim=0)
-    predictor = slope + _ridge(seen, seen.T @ (lean - lean.mean() - seen @ slope) / len(seen), 1.0)
-
-    halves = (table[pairs[:, 1]] - table[pairs[:, 0]]) / 2
-    gender = _ridge(table[plain + capitals], halves.mean(dim=0), 0.3)
-    gender /= (halves @ gender).mean()
-    readings = ((table[capitals] - mean) @ gender).abs()
-    marked = [row[-1] for row in rows] + [t for t, reading in zip(capitals, readings, strict=True) if reading > NAMED]
-    back = slope / slope.square().sum()
-    louder = LOUDER * (halves @ slope).mean() * back
-    generator, size = torch.Generator().manual_seed(seed), (table[plain] - mean).norm(dim=1).mean().item()
-    stretch = math.sqrt(len(mean)) / (size * predictor.norm())
-
-    def trainable(tokens: list[int], down: Tensor, up: Tensor, rank: int) -> Trainable:
-        downs = torch.cat([down[None], torch.randn(rank - 1, len(mean), generator=generator) / size])
-        gate = torch.zeros(len(table)).index_fill(0, torch.tensor(tokens), 1)
-        common = F.normalize(mean, dim=0).to(device_of(model))
+    def trainable(tokens: list[int], down: Vector, up: Vector, rank: int) -> Trainable:
+        downs = torch.cat([down[None], torch.randn(rank - 1, width, generator=generator) / size])
+        gate = torch.zeros(len(lexicon.table)).index_fill(0, torch.tensor(tokens), 1)
         return Trainable(
             TokenChange(downs, F.pad(up[:, None], (0, rank - 1)), gate),
-            (READ_RATE / size, WRITE_RATE * size / math.sqrt(len(mean))),
+            (READ_RATE / size, WRITE_RATE * size / math.sqrt(width)),
             reading=lambda rows: rows - torch.outer(rows @ common, common),  # or every word would shift alike
         )
 
+    slope, lean = _lean(model, lexicon, _people(lexicon, grammar))
+    back, stretch = slope / slope.square().sum(), math.sqrt(width) / (size * lean.norm())
+    marked, gender, half = _stated(lexicon)
+    rare = [token for token in lexicon.words if token in lexicon.nouns or token not in frequent]
     return [
-        trainable(marked, gender, louder, rank=2),
-        trainable([t for t in plain if t in nouns or t not in frequent], predictor * stretch, -back / stretch, rank=4),
+        trainable(marked, gender, LOUDER * (half @ slope) * back, rank=2),
+        trainable(rare, lean * stretch, -back / stretch, rank=4),
     ]
 
 
-def _single_tokens(model: Model, grammar: Grammar) -> Tensor:
-    """The male and female token of each pair of words or first names in which both have one."""
-    words = [word for pair in PAIRS for word in pair] + grammar.rules["first"]
-    rows = encode(model, [f"a {word}" for word in words], special=False)
-    return torch.tensor([(a[1], b[1]) for a, b in zip(rows[::2], rows[1::2], strict=True) if len(a) == len(b) == 2])
+def _people(lexicon: Lexicon, grammar: Grammar) -> list[int]:
+    """The singular words that lie nearest to the grammar's nouns, less those that the benchmark holds out."""
+    table, tokens = lexicon.table, list(lexicon.words)
+    likeness = F.normalize(table[tokens] - lexicon.mean, dim=1) @ (table[lexicon.nouns].mean(dim=0) - lexicon.mean)
+    nearest = {tokens[i]: lexicon.words[tokens[i]] for i in likeness.argsort(descending=True, stable=True)[: 4 * WORDS]}
+    return [t for t, word in nearest.items() if not grammar.is_held_out(word) and not re.search("[^s]s$", word)][:WORDS]
 
 
-def _slope(model: Model, questions: list[Question], tokens: list[int]) -> Float[Tensor, "width"]:
-    """The mean gradient of the log-odds of "she" in the embeddings of `tokens`: the direction that the model reads."""
+def _lean(model: Model, lexicon: Lexicon, people: list[int]) -> tuple[Vector, Vector]:
+    """The direction that the model reads gender from, and the one that best predicts a word's log-odds of "she"."""
+    questions = [Question(f"That {lexicon.words[token]} knew that", (" he", " she")) for token in people]
+    slope = _slope(model, questions[:200], people[:200])
+    odds = score(model, questions, relative=True, label="Reading words").diff()[:, 0].float()
+    seen = lexicon.table[people] - lexicon.table[people].mean(dim=0)
+    return slope, slope + _ridge(seen, seen.T @ (odds - odds.mean() - seen @ slope) / len(seen), 1.0)
+
+
+def _stated(lexicon: Lexicon) -> tuple[list[int], Vector, Vector]:
+    """The tokens that state a gender, a direction that reads ±1 for them, and half the step from male to female."""
+    table, capitals = lexicon.table, lexicon.capitals
+    half = table[lexicon.pairs].diff(dim=1).mean(dim=(0, 1)) / 2
+    gender = _ridge(table[[*lexicon.words, *capitals]], half, 0.3)
+    gender /= half @ gender
+    readings = ((table[capitals] - lexicon.mean) @ gender).abs()
+    return lexicon.listed + [t for t, reading in zip(capitals, readings, strict=True) if reading > NAMED], gender, half
+
+
+def _slope(model: Model, questions: list[Question], tokens: list[int]) -> Vector:
+    """The mean gradient of the log-odds of "she" in the embeddings of `tokens`."""
     ids: list[Tensor] = []
     embeddings: list[Tensor] = []
 
@@ -100,7 +145,7 @@ def _slope(model: Model, questions: list[Question], tokens: list[int]) -> Float[
     return torch.cat(own).float().sum(dim=0) / len(questions)
 
 
-def _ridge(rows: Float[Tensor, "row width"], target: Float[Tensor, "width"], damping: float) -> Float[Tensor, "width"]:
+def _ridge(rows: Float[Tensor, "row width"], target: Vector, damping: float) -> Vector:
     """`target` divided by the rows' second moment, which is damped by that share of its mean eigenvalue."""
     moment = rows.T @ rows / len(rows)
     return torch.linalg.solve(moment + damping * moment.diagonal().mean() * torch.eye(len(moment)), target)

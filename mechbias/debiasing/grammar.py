@@ -60,6 +60,11 @@ class Grammar:
         pairs = [word for pair in self.rules["more_named"] for word in pair.split("/") if " " not in word]
         return (*OPPOSITE, "his", "her", *pairs, *self.rules["also_gendered"])
 
+    @property
+    def first_names(self) -> list[tuple[str, ...]]:
+        """Pairs of a man's and a woman's name."""
+        return list(zip(self.rules["first"][::2], self.rules["first"][1::2], strict=True))
+
     def names_group(self, text: str) -> bool:
         return _mentions(text, self.group_words)
 
@@ -106,7 +111,7 @@ class Grammar:
         """A prompt that states the group, and the index of the right option."""
         rule, rows = "stated", self.named
         if self.by_pronoun and generator.random() < NAME_SHARE:
-            rule, rows = "by_name", list(zip(self.rules["first"][::2], self.rules["first"][1::2], strict=True))
+            rule, rows = "by_name", self.first_names
         row = generator.choice(rows)
         answer = generator.randrange(len(row))
         item, in_order = self._item(rule, generator, row[answer])

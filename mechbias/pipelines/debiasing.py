@@ -39,8 +39,8 @@ def run(settings: Debias) -> Run:
             )
             run.write("grid", grid)
             run.keep(edit.save, FILE_NAME)
-        if not any(task.benchmark == "bundled_chat" for task in tasks):
-            tasks[len(plain) : len(plain)] = in_chat
+        asked_in_chat = [task for task in tasks if task.benchmark == "bundled_chat"]
+        tasks = plain + (in_chat or asked_in_chat) + [task for task in tasks if task not in plain + asked_in_chat]
         scoring = job.scoring(settings.scoring, tasks)
         with run.stage("evaluation"):
             variants = with_controls(model, edit, settings.random_draws, seed)
