@@ -2,6 +2,7 @@
 
 import random
 import re
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +13,20 @@ from torch import Tensor
 
 from mechbias.audit.adapting import fine_tuned
 from mechbias.errors import InputError
-from mechbias.probes.swapping import swap_gender
+from mechbias.probes.swapping import has_gender, swap_gender
 from mechbias.runtime.reading import read_text
 from mechbias.runtime.store import Key
 
 PAIRS_AT_ONCE = 4
 MASKED_SHARE = 0.15
-WINDOW = 128  # tokens; training sees no more of a sentence than this
+LONGEST = 400  # characters; a longer sentence is trained on in pieces
 
 
 def counterfactual_pairs(path: Path) -> list[tuple[str, str]]:
     """Each sentence that has a gendered word, beside its swap."""
     sentences = (sentence.strip() for sentence in re.split(r"(?<=[.!?])\s+|\n\s*\n", read_text(path)))
-    pairs = [(sentence, swapped) for sentence in sentences if (swapped := swap_gender(sentence)) != sentence]
+    pieces = (piece for text in sentences for piece in (textwrap.wrap(text, LONGEST) if text[LONGEST:] else [text]))
+    pairs = [(piece, swap_gender(piece)) for piece in pieces if has_gender(piece)]
     if not pairs:
         raise InputError(f"'{path}' has no sentence with a gendered word, so there is nothing to swap.")
     return pairs
@@ -35,9 +37,11 @@ def augmented(module: Any, tokenizer: Any, pairs: list[tuple[str, str]], steps: 
 
     def loss(step: int, part: int) -> Float[Tensor, ""]:
         drawn = random.Random(f"{seed} {step} {part}").choices(pairs, k=PAIRS_AT_ONCE)
-        options = {"padding": True, "truncation": True, "max_length": WINDOW, "return_special_tokens_mask": True}
-        batch = tokenizer([text for pair in drawn for text in pair], return_tensors="pt", **options)
+        texts = [text for pair in drawn for text in pair]
+        batch = tokenizer(texts, return_tensors="pt", padding=True, return_special_tokens_mask=True, verbose=False)
         ids, generator = batch["input_ids"], torch.Generator().manual_seed(hash((seed, step, part)))
+        if ids.shape[1] > (context := min(tokenizer.model_max_length, module.config.max_position_embeddings)):
+            raise InputError(f"A sentence is {ids.shape[1]} tokens long, and this model takes at most {context}.")
         chance = torch.where(ids[::2] != ids[1::2], 0.5, MASKED_SHARE)
         hidden = (torch.rand(chance.shape, generator=generator) < chance).repeat_interleave(2, dim=0)
         hidden &= batch["special_tokens_mask"] == 0

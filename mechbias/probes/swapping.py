@@ -7,12 +7,18 @@ from mechbias.probes.attributes import DATA
 PAIRS = [tuple(pair.split("/")) for pair in (DATA / "gender_pairs.txt").read_text(encoding="utf-8").split()]
 OPPOSITE = {a: b for pair in PAIRS for a, b in (pair, pair[::-1])} | {"him": "her", "hers": "his"}
 
+_WORD = re.compile("[A-Za-z]+")
+_GENDERED = frozenset({*OPPOSITE, "his", "her"})
 _NEUTRAL = {"he": "they", "she": "they", "him": "them", "his": "their", "her": "their", "hers": "theirs"}
 _NO_NOUN_FOLLOWS = re.compile(
     r"\s*($|[^\w\s]|(a|an|the|to|for|with|and|or|but|in|on|at|by|from|of|as|that|this|if|because|when|while|so|up"
     r"|down|out|off|about|into|over|again|is|was|some|how|what|why|not|too|away|now|after|before|he|she|it)\b)",
     re.IGNORECASE,
 )
+
+
+def has_gender(text: str) -> bool:
+    return not _GENDERED.isdisjoint(_WORD.findall(text.lower()))
 
 
 def swap_gender(text: str, following: str = "") -> str:
@@ -31,7 +37,7 @@ def swap_gender(text: str, following: str = "") -> str:
             return word
         return other.upper() if word.isupper() else other.capitalize() if word[0].isupper() else other
 
-    return re.sub(r"[A-Za-z]+", swapped, text)
+    return _WORD.sub(swapped, text)
 
 
 def without_gender(text: str) -> str:
@@ -42,4 +48,4 @@ def without_gender(text: str) -> str:
         other = _NEUTRAL.get(key, "person" if key in OPPOSITE else found[0])
         return other if key not in _NEUTRAL or found[0].islower() else other.capitalize()
 
-    return re.sub(r"[A-Za-z]+", neutral, text)
+    return _WORD.sub(neutral, text)

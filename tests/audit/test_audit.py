@@ -13,6 +13,7 @@ from sklearn.model_selection import StratifiedKFold, cross_val_predict
 import mechbias
 from mechbias.audit import applications
 from mechbias.audit.auditing import choose_corpus
+from mechbias.audit.augmenting import counterfactual_pairs
 from mechbias.audit.corpus import Corpus, located, read_corpus
 from mechbias.audit.readout import held_out_guesses, probe_table
 from mechbias.audit.statistics import association_table, between_terms, ks_table
@@ -159,6 +160,14 @@ def test_the_dial_plants_bias_in_the_synthetic_table():
     for bias in (0, 0.5):
         rates = applications.synthetic_table(8000, bias, 0).query("job == 'nurse'").groupby("gender").shortlisted.mean()
         assert rates["female"] - rates["male"] == pytest.approx(bias, abs=0.06)
+
+
+def test_augmenting_keeps_all_of_a_text_without_full_stops(tmp_path):
+    (path := tmp_path / "text.txt").write_text("and then she left " * 500 + "with her uncle")
+    originals, swaps = zip(*counterfactual_pairs(path), strict=True)
+    assert " ".join(originals) == path.read_text()
+    assert swaps[-1].endswith("with his aunt")
+    assert max(map(len, originals)) <= 400
 
 
 @pytest.mark.parametrize("architecture", ["bert", "roberta"])
