@@ -34,6 +34,7 @@ COMMANDS: dict[type[settings.Settings], str] = {
     settings.Reproduce: "reproducing",
 }
 """Each command's settings, and the module of `mechbias.pipelines` whose `run` takes them."""
+INPUT_PATHS = ("data", "data_dir", "edit", "run", "text")
 
 
 def parse(
@@ -60,7 +61,7 @@ def parse(
 
 
 def check_names(parsed: settings.Settings) -> None:
-    """Catch a misspelt model, attribute or benchmark before the seconds that importing torch takes."""
+    """Catch a misspelt model, attribute, benchmark or path before the seconds that importing torch takes."""
     if isinstance(parsed, settings.ModelSettings):
         if not parsed.model:
             raise InputError("Name a model, as in --model smollm2-135m.")
@@ -69,6 +70,10 @@ def check_names(parsed: settings.Settings) -> None:
         load_attributes(parsed.attribute, getattr(parsed, "probes", None))
     for spec in getattr(parsed, "benchmark", ()):
         settings.split_benchmark(spec)
+    given = vars(parsed)
+    for path in filter(None, [*map(given.get, INPUT_PATHS), *given.get("runs", ())]):
+        if not str(path).startswith("wandb://") and not Path(path).expanduser().exists():
+            raise InputError(f"There is no file or folder '{path}'.")
 
 
 @cache

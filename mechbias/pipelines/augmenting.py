@@ -3,10 +3,9 @@
 import torch
 
 from mechbias.audit.augmenting import augmented, counterfactual_pairs
-from mechbias.errors import InputError
-from mechbias.model.facts import config_of, device_of, exact_digest, is_masked, tokenizer_of
+from mechbias.model.facts import config_of, device_of, exact_digest, tokenizer_of
 from mechbias.model.loading import auto_class
-from mechbias.pipelines.common import load_model
+from mechbias.pipelines.common import load_model, require_encoder
 from mechbias.runtime import cluster
 from mechbias.runtime.files import check_empty, whole_folder
 from mechbias.runtime.store import storing
@@ -16,16 +15,11 @@ from mechbias.settings import Augment
 def run(settings: Augment) -> None:
     pairs = counterfactual_pairs(settings.text.expanduser())
     check_empty(settings.to)
+    require_encoder(settings)
+    steps, seed = settings.fit_steps, settings.seed
     with cluster.launched(settings.devices, settings.num_nodes), storing():
         model = load_model(settings)
-        if not is_masked(model):
-            raise InputError("augment needs an encoder, such as bert-base. For a model that generates, use debias.")
-        auto, tokenizer, steps, seed = (
-            auto_class(config_of(model)),
-            tokenizer_of(model),
-            settings.fit_steps,
-            settings.seed,
-        )
+        auto, tokenizer = auto_class(config_of(model)), tokenizer_of(model)
         module = auto.from_pretrained(model.cfg.model_name, dtype=torch.float32, device_map=device_of(model))
         module = augmented(module, tokenizer, pairs, steps, seed, lambda: [exact_digest(model), pairs, steps, seed])
         if cluster.rank() == 0:

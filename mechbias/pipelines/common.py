@@ -12,10 +12,10 @@ from transformers.utils.logging import disable_progress_bar, set_verbosity_error
 from mechbias.benchmarks.catalog import load_benchmark
 from mechbias.benchmarks.task import Task, have_choice
 from mechbias.edits.edit import Edit
-from mechbias.errors import DataUnavailable
+from mechbias.errors import DataUnavailable, InputError
 from mechbias.model.aliases import locate
 from mechbias.model.facts import Model, device_of, dtype_of, exact_digest, identity
-from mechbias.model.loading import load
+from mechbias.model.loading import is_masked_name, load
 from mechbias.model.sites import site_widths
 from mechbias.probes.asking import Scoring, pick_scoring
 from mechbias.probes.attributes import Attribute
@@ -56,6 +56,13 @@ def load_model(settings: ModelSettings, name: str | None = None, adapter: str | 
     set_verbosity_error()
     options = settings.model_dump(include={"dtype", "max_memory", "spread", "trust_remote_code"})
     return load(name or settings.model, adapter=adapter, **options)
+
+
+def require_encoder(settings: ModelSettings) -> None:
+    if not is_masked_name(settings.model, settings.trust_remote_code):
+        raise InputError(
+            f"{settings.command} needs an encoder, such as bert-base. For other models, use debias or audit."
+        )
 
 
 def second_hash(against: str | None) -> dict[str, str]:

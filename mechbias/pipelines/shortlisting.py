@@ -7,7 +7,7 @@ from mechbias.audit.vectors import embed
 from mechbias.benchmarks.evaluation import summarise
 from mechbias.benchmarks.task import Format, Task
 from mechbias.pipelines.auditing import conclude
-from mechbias.pipelines.common import running, second_hash, second_model
+from mechbias.pipelines.common import require_encoder, running, second_hash, second_model
 from mechbias.runtime.folder import Run
 from mechbias.runtime.store import digest
 from mechbias.settings import Shortlist
@@ -23,6 +23,7 @@ def run(settings: Shortlist) -> Run:
         table = applications.synthetic_table(SYNTHETIC_ROWS, settings.planted_bias, seed)
         notes = [f"The applications are synthetic; gender decides {settings.planted_bias:.0%} of them."]
     train, corpus = applications.train_and_test(applications.as_corpus(table, private=bool(settings.data)), seed)
+    require_encoder(settings)
     with running(settings, {"applications": digest(table.to_csv())} | second_hash(settings.against), notes) as job:
         embedded, scores = {}, {}
         for name in ["base", *(["against"] if settings.against else [])]:

@@ -142,9 +142,19 @@ def test_the_names_that_are_checked_early_are_the_catalogs():
     assert set(BENCHMARKS) == set(LOADERS)
 
 
-@pytest.mark.parametrize("flags", [["--attribute", "gendr"], ["--benchmark", "bqq"], ["--steps", "x"]])
-def test_argument_errors_come_before_anything_slow(flags):
-    command = [sys.executable, "-X", "importtime", "-m", "mechbias", "fba", "--model", "gpt2", *flags]
+@pytest.mark.parametrize(
+    "words",
+    [
+        "fba --model gpt2 --attribute gendr",
+        "fba --model gpt2 --benchmark bqq",
+        "fba --model gpt2 --steps x",
+        "evaluate --model gpt2 --edit nowhere",
+        "export nowhere --to there",
+        "report nowhere",
+    ],
+)
+def test_argument_errors_come_before_anything_slow(words):
+    command = [sys.executable, "-X", "importtime", "-m", "mechbias", *words.split()]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 2
     assert "torch" not in done.stderr
