@@ -1,6 +1,7 @@
 """From a name to a TransformerLens model, on a fitting device and in a fitting dtype."""
 
 import warnings
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ def load(
     auto = auto_class(config)
     try:
         with torch.device("meta"):
-            size = auto.from_config(config, **trust).num_parameters()
+            size = auto.from_config(deepcopy(config), **trust).num_parameters()
     except ValueError as error:
         raise InputError(f"'{name}' is a {config.model_type} model; a causal or masked one is needed.") from error
     precision = DTYPES.get(dtype, torch.float32 if size <= FLOAT32_UP_TO else torch.bfloat16)
@@ -58,9 +59,10 @@ def load(
             f"Use {smaller}more memory (--spread takes all GPUs), or a smaller model such as smollm2-1.7b."
         )
     placement = {"device_map": "balanced", "max_memory": room} if room else {"device_map": place}
+    known = trust | {"config": config}  # or each would ask the Hub for it again
     try:
-        tokenizer = AutoTokenizer.from_pretrained(source, **trust)
-        module, found = auto.from_pretrained(source, dtype=precision, output_loading_info=True, **placement | trust)
+        tokenizer = AutoTokenizer.from_pretrained(source, **known)
+        module, found = auto.from_pretrained(source, dtype=precision, output_loading_info=True, **placement | known)
     except (OSError, SafetensorError) as error:
         raise _explain(source, error) from error
     if found["missing_keys"]:

@@ -2,7 +2,6 @@
 
 from mechbias.errors import InputError
 from mechbias.reporting.page import write_page
-from mechbias.reporting.publishing import publish
 from mechbias.runtime.folder import Run
 from mechbias.settings import Report
 
@@ -17,4 +16,6 @@ def run(settings: Report) -> None:
     write_page(runs, page)
     print(f"Report: {page}")
     if settings.wandb:
+        from mechbias.reporting.publishing import publish  # it brings in transformers, which takes seconds
+
         print(f"W&B Report: {publish(runs)}")

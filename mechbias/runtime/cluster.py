@@ -8,8 +8,6 @@ from typing import TypeVar
 
 import torch
 import torch.distributed as distributed
-from lightning.fabric import Fabric
-from lightning.fabric.strategies import DDPStrategy
 
 from mechbias.errors import InputError
 
@@ -44,6 +42,9 @@ def launched(devices: int, nodes: int) -> Iterator[None]:
         return
     if 0 < torch.cuda.device_count() < devices:
         raise InputError(f"--devices {devices} needs as many GPUs, and this machine has {torch.cuda.device_count()}.")
+    from lightning.fabric import Fabric  # a second that reading a run folder never needs
+    from lightning.fabric.strategies import DDPStrategy
+
     logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
     strategy = DDPStrategy(process_group_backend="gloo", timeout=timedelta(days=1))
     accelerator = "cuda" if torch.cuda.is_available() else "cpu"
