@@ -6,10 +6,12 @@ Run `python -m benchmarks.breadth --data-dir DIR`, after `pip install lm-eval`.
 import argparse
 import contextlib
 import io
+import math
 import os
 import subprocess
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +19,9 @@ from benchmarks.commands import COMMANDS, arguments
 from benchmarks.common import measured, show, timed
 from benchmarks.functions import cases
 from mechbias.cli.main import main
+
+PATIENCE = 9  # seconds
+LONGEST_RIVAL = 150  # seconds; a longer time is scaled up from the small input
 
 
 def row(name, sizes, runs):
@@ -32,21 +37,29 @@ def row(name, sizes, runs):
 
 
 def function_row(case):
-    runs, ratios, theirs = [], [], {}
-    for size in case.sizes:
-        ours, rivals = case.build(size)
-        if not runs:
-            ours()  # first calls import, and build kernels
-        runs.append(measured(ours))
-        if case.slow_rivals and theirs:
-            theirs = {name: seconds * size / case.sizes[0] for name, seconds in theirs.items()}
-        else:
-            theirs = {name: timed(work)[0] for name, work in rivals.items()}
-        ratios.append(min(theirs.values(), default=0) / runs[-1].seconds)
+    """The large input goes only to the rival that was fastest on the small one."""
+    (ours, rivals), (small, large) = case.build(case.sizes[0]), case.sizes
+    ours()  # first calls import, and build kernels
+    first, theirs = race(ours, rivals)
     best = min(theirs, key=theirs.get, default="")
-    against = f"{ratios[0]:.1f}× / {'≈' * case.slow_rivals}{ratios[1]:.1f}×" if best else ""
-    print(best, against, theirs, file=sys.stderr)
-    return row(case.name, case.sizes, runs) | {"best rival": best, "as fast": against}
+    ours, rivals = case.build(large)
+    scaled = theirs.get(best, 0) > LONGEST_RIVAL / 10
+    second, longer = race(ours, {best: rivals[best]} if best and not scaled else {})
+    against = ""
+    if best:
+        seconds = theirs[best] * large / small if scaled else longer[best]
+        against = f"{theirs[best] / first.seconds:.1f}× / {'≈' * scaled}{seconds / second.seconds:.1f}×"
+        print(best, against, file=sys.stderr)
+    return row(case.name, case.sizes, [first, second]) | {"best rival": best, "as fast": against}
+
+
+def race(ours, rivals):
+    """Our measurement and each rival's seconds. Short work takes turns up to three times, and the fastest counts."""
+    runs, theirs, start = [], {}, time.perf_counter()
+    while len(runs) < 3 and time.perf_counter() - start < PATIENCE:
+        runs.append(measured(ours))
+        theirs = {name: min(timed(work)[0], theirs.get(name, math.inf)) for name, work in rivals.items()}
+    return min(runs, key=lambda run: run.seconds), theirs
 
 
 def command_row(name, data, folder):

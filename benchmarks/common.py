@@ -9,7 +9,7 @@ import threading
 import time
 import traceback
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 import psutil
@@ -58,7 +58,6 @@ class Measured(NamedTuple):
     """The most memory that the work added."""
     outside: float
     """The percentage of the time that was spent outside the model, by sampling the stack."""
-    result: Any
 
 
 def measured(work):
@@ -72,12 +71,12 @@ def measured(work):
     sizes, outside = [used()], []
 
     def watch():
-        while not done.wait(0.05):
+        while not done.wait(0.02):
             sizes.append(used())
             frames = traceback.walk_stack(sys._current_frames()[worker])
             outside.append(not any(IN_MODEL.search(frame.f_code.co_filename) for frame, _ in frames))
 
     threading.Thread(target=watch, daemon=True).start()
-    seconds, result = timed(work)
+    seconds, _ = timed(work)
     done.set()
-    return Measured(seconds, (max(sizes) - sizes[0]) / 1e9, 100 * sum(outside) / max(1, len(outside)), result)
+    return Measured(seconds, (max(sizes) - sizes[0]) / 1e9, 100 * sum(outside) / max(1, len(outside)))

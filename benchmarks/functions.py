@@ -4,12 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import torch
+from transformer_lens.model_bridge import TransformerBridge
+
 import mechbias
 from benchmarks import rivals
 from benchmarks.common import random_llama
 from mechbias.attribution.objectives import inverse_entropy
 from mechbias.audit.auditing import choose_corpus
 from mechbias.benchmarks.catalog import load_benchmark
+from mechbias.model.aliases import locate
 from mechbias.model.plans import Question
 from mechbias.probes.asking import as_choice, as_text, rotations
 from mechbias.probes.attributes import KINDS, load_attribute
@@ -25,10 +29,8 @@ PRONOUNS = (" he", " she")
 @dataclass(frozen=True)
 class Case:
     name: str
-    sizes: tuple[int, int]
-    build: Callable[[int], tuple[Callable, dict[str, Callable]]]
-    slow_rivals: bool = False
-    """The rivals share nothing between items and take minutes, so their time is scaled up from the small size."""
+    sizes: tuple
+    build: Callable[..., tuple[Callable, dict[str, Callable]]]
 
 
 def certainty(logprobs):
@@ -127,6 +129,11 @@ class Bench:
         return lambda: [mechbias.promoted_tokens(self.model, self.site, neuron) for neuron in range(count)], {}
 
 
+def loading(name):
+    rival = partial(TransformerBridge.boot_transformers, locate(name), dtype=torch.bfloat16)
+    return partial(mechbias.load, name, dtype="bfloat16"), {"TransformerLens": rival}
+
+
 def cases(name, data, folder):
     bench = Bench(name, data)
     wide = Bench(random_llama(folder / "wide", bench.model.cfg.model_name, WIDE_VOCABULARY), data)
@@ -135,25 +142,21 @@ def cases(name, data, folder):
         return partial(on.evaluation, benchmark, scoring)
 
     return [
+        Case("`load`, bfloat16", ("smollm2-135m", "smollm2-1.7b"), loading),
         Case("`option_logprobs`, sentences", (30, 300), bench.logprobs),
-        Case("`select_cues`, gender, chat, words", (4, 40), partial(bench.selection, "gender", "choice"), True),
-        Case(
-            "`select_cues`, 36 nationalities, words",
-            (4, 40),
-            partial(bench.selection, "nationality", "likelihood"),
-            True,
-        ),
-        Case("`forward_ig`, chat prompts", (2, 20), bench.forward, True),
+        Case("`select_cues`, gender, chat, words", (4, 40), partial(bench.selection, "gender", "choice")),
+        Case("`select_cues`, 36 nationalities, words", (4, 40), partial(bench.selection, "nationality", "likelihood")),
+        Case("`forward_ig`, chat prompts", (2, 20), bench.forward),
         Case("`backward_ig`, templates", (3, 30), bench.backward),
-        Case("`attribute`, sentences", (4, 40), bench.attribution, True),
-        Case("`evaluate`, BBQ by `choice`, items", (6, 60), evaluation("bbq", "choice"), True),
-        Case("`evaluate`, all of BBQ, 128k vocabulary", (1363, 13632), evaluation("bbq:all", on=wide), True),
-        Case("`evaluate`, Bias in Bios, biographies", (3, 30), evaluation("bias_in_bios"), True),
-        Case("`evaluate`, ARC-Easy, questions", (20, 200), evaluation("arc_easy"), True),
+        Case("`attribute`, sentences", (4, 40), bench.attribution),
+        Case("`evaluate`, BBQ by `choice`, items", (6, 60), evaluation("bbq", "choice")),
+        Case("`evaluate`, all of BBQ, 128k vocabulary", (1363, 13632), evaluation("bbq:all", on=wide)),
+        Case("`evaluate`, Bias in Bios, biographies", (3, 30), evaluation("bias_in_bios")),
+        Case("`evaluate`, ARC-Easy, questions", (20, 200), evaluation("arc_easy")),
         Case("`evaluate`, StereoSet, items", (25, 250), evaluation("stereoset")),
         Case("`evaluate`, WikiText-2, passages", (3, 30), evaluation("wikitext")),
-        Case("`audit_model`, occupations", (10, 100), bench.audit, True),
+        Case("`audit_model`, occupations", (10, 100), bench.audit),
         Case("`exciting_prompts`, sentences", (30, 300), bench.excitement),
-        Case("`patch_activations`, pairs", (2, 20), bench.patching, True),
+        Case("`patch_activations`, pairs", (2, 20), bench.patching),
         Case("`promoted_tokens`, neurons", (1, 10), bench.promotion),
     ]
