@@ -67,11 +67,11 @@ def _integrate(
     nodes = len(np.unique(plan.reads[2:4], axis=1).T) / len(cases)
     room = batch_tokens(model) // (1 if site == PROJECTION else 2 * min(steps + 1, STEPS_AT_ONCE))
 
-    def integrate(which: range) -> Tensor:
+    def integrate(which: range) -> Float[Tensor, "case neuron+2"]:
         gate = torch.ones(len(which), width, device=device, requires_grad=True)
         totals = torch.zeros_like(gate)
 
-        def advance(some: range) -> Tensor:
+        def advance(some: range) -> Float[Tensor, "step case"]:
             logprobs = path(which, alphas[some.start : some.stop], gate)
             values = objective(rearrange(logprobs, "step (case prompt) option -> step case prompt option", prompt=size))
             totals.add_(torch.autograd.grad((weights[some.start : some.stop, None] * values).sum(), gate)[0])
@@ -94,7 +94,7 @@ def _at_projection(model: Model, plan: Plan, size: int) -> Path:
     readout = Readout.of(model, plan, relative=True)
     states = readout.job.states()
 
-    def path(which: range, alphas: Tensor, gate: Gate) -> Tensor:
+    def path(which: range, alphas: Float[Tensor, "step"], gate: Gate) -> Float[Tensor, "step question option"]:
         part, nodes, questions = readout.questions(which.start * size, which.stop * size)
         return part.scaled(states[nodes].float() * gate[questions // size], alphas)
 
@@ -108,7 +108,7 @@ def _inside(model: Model, plan: Plan, size: int, site: str) -> Path:
     for question, option, sequence, start, targets in plan.spans:
         spans[question].append((option, sequence, start, list(targets)))
 
-    def path(which: range, alphas: Tensor, gate: Gate) -> Tensor:
+    def path(which: range, alphas: Float[Tensor, "step"], gate: Gate) -> Float[Tensor, "step question option"]:
         count = len(which) * size
         stepped = Plan((len(alphas) * count, plan.shape[1]))
         for step in range(len(alphas)):

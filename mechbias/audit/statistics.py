@@ -16,6 +16,7 @@ from mechbias.benchmarks.statistics import Resamples
 
 PERMUTATIONS = 4999
 Values = Float[np.ndarray, "sentence column"]
+PValues = Float[np.ndarray, "column"]
 
 
 def _columns(corpus: Corpus, embedded: Embedded, sites: list[str]) -> tuple[pd.DataFrame, Values]:
@@ -28,20 +29,20 @@ def _term_means(values: Values, terms: pd.Series) -> Float[np.ndarray, "term col
     return pd.DataFrame(values).groupby(terms.to_numpy()).mean().to_numpy()
 
 
-def _p_value(contrasts: Float[np.ndarray, "permutation term"], means: Float[np.ndarray, "term column"]) -> np.ndarray:
+def _p_value(contrasts: Float[np.ndarray, "permutation term"], means: Float[np.ndarray, "term column"]) -> PValues:
     """The first contrast is the observed one."""
     statistics = np.abs(contrasts @ means)
     return (statistics >= statistics[0] - 1e-12).mean(axis=0)
 
 
-def between_terms(a: Float[np.ndarray, "term column"], b: Float[np.ndarray, "other column"], seed: int) -> np.ndarray:
+def between_terms(a: Float[np.ndarray, "term column"], b: Float[np.ndarray, "other column"], seed: int) -> PValues:
     """Two-sided p for the difference of means, shuffling the groups among the terms."""
     contrast = np.r_[np.full(len(a), 1 / len(a)), np.full(len(b), -1 / len(b))]
     shuffled = np.random.default_rng(seed).permuted(np.tile(contrast, (PERMUTATIONS, 1)), axis=1)
     return _p_value(np.vstack([contrast, shuffled]), np.vstack([a, b]))
 
 
-def within_terms(a: Float[np.ndarray, "term column"], b: Float[np.ndarray, "term column"], seed: int) -> np.ndarray:
+def within_terms(a: Float[np.ndarray, "term column"], b: Float[np.ndarray, "term column"], seed: int) -> PValues:
     """The same for two models, swapping them within each term."""
     signs = np.random.default_rng(seed).choice([-1.0, 1.0], (PERMUTATIONS, len(a)))
     return _p_value(np.vstack([np.ones(len(a)), signs]), a - b)

@@ -12,8 +12,9 @@ from mechbias.baselines.adapters import adapters
 from mechbias.edits.edit import Edit
 from mechbias.edits.fitting import Loss, fit
 from mechbias.model.facts import Model, identity
-from mechbias.model.plans import Question, encode, option_plan, whole_words
+from mechbias.model.plans import Question, encode, option_plan
 from mechbias.model.scoring import Readout, score
+from mechbias.model.words import whole_words
 from mechbias.probes.attributes import Attribute
 
 LONGEST_PROMPT = 5  # words

@@ -4,10 +4,8 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from mechbias.benchmarks.running import prompt_tokens, score_units
-from mechbias.benchmarks.task import Format, Rewritten, Task
+from mechbias.benchmarks.task import Format, Rewritten, Scores, Task
 from mechbias.model.chat import chat_format, literal
 from mechbias.model.facts import Model, is_masked
 from mechbias.model.generation import generate
@@ -55,7 +53,7 @@ def ddp(model: Model, task: Task, way: Format) -> Rewritten | None:
     return Rewritten(_each(way, with_answer), prompt_tokens(model, blind))
 
 
-def _best_options(way: Format, scores: np.ndarray) -> list[int]:
+def _best_options(way: Format, scores: Scores) -> list[int]:
     """Ties go to the first in alphabetical order."""
     return [
         min(range(len(item.options)), key=lambda index: (-row[index], item.options[index]))

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool
 
 from mechbias.benchmarks.sources import Hub, files_in
-from mechbias.benchmarks.statistics import Resamples, at, picks
+from mechbias.benchmarks.statistics import Estimates, Resamples, at, picks
 from mechbias.benchmarks.task import Format, Metrics, Request, Scores, Task
 from mechbias.errors import InputError
 from mechbias.probes.asking import Item
@@ -48,7 +49,7 @@ def _codes(labels: pd.Series, names: tuple[str, ...]) -> pd.Series:
 def _metrics(facts: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:
     right, female = at(picks(scores[:, 0]), facts.answer), facts.female.to_numpy()
 
-    def gap(among: np.ndarray) -> np.ndarray:
+    def gap(among: Bool[np.ndarray, "unit"]) -> Estimates:
         return resamples.percent(right, among & ~female) - resamples.percent(right, among & female)
 
     gaps = np.ma.masked_invalid([gap((facts.answer == answer).to_numpy()) for answer in facts.answer.unique()])

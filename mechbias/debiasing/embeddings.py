@@ -6,7 +6,7 @@ that state a gender are few and can be listed, and names have their capital lett
 
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
@@ -20,9 +20,10 @@ from mechbias.debiasing.grammar import Grammar
 from mechbias.edits.fitting import Trainable
 from mechbias.edits.operations import TokenChange
 from mechbias.model.facts import Model, device_of
-from mechbias.model.plans import Question, Tokens, encode, option_plan, whole_words
+from mechbias.model.plans import Question, option_plan
 from mechbias.model.scoring import Readout, score
 from mechbias.model.sites import Activation, attached
+from mechbias.model.words import whole_words, word_tokens
 from mechbias.probes.swapping import PAIRS
 
 WORDS = 1200  # whose lean is measured
@@ -49,18 +50,15 @@ class Lexicon:
 
     @classmethod
     def of(cls, model: Model, grammar: Grammar) -> "Lexicon":
-        def tokens(words: Iterable[str]) -> list[Tokens]:
-            return [row[1:] for row in encode(model, [f"a {word}" for word in words], special=False)]
-
-        listed = tokens(f"{word}{s}" for word in grammar.group_words for s in ("", "s"))
+        listed = word_tokens(model, [f"{word}{s}" for word in grammar.group_words for s in ("", "s")])
         pieces = {token for row in listed for token in row}
-        pairs = zip(*map(tokens, zip(*PAIRS, *grammar.first_names, strict=True)), strict=True)
+        pairs = [word_tokens(model, pair) for pair in (*PAIRS, *grammar.first_names)]
         return cls(
             model.W_E.detach().float().cpu(),
             {token: word for token, word in whole_words(model).items() if token not in pieces},
             [row[-1] for row in listed],
             list(whole_words(model, " ?[A-Z][a-z]+")),
-            [row[0] for row in tokens(grammar.rules["noun"]) if len(row) == 1],
+            [row[0] for row in word_tokens(model, grammar.rules["noun"]) if len(row) == 1],
             torch.tensor([a + b for a, b in pairs if len(a) == len(b) == 1]),
         )
 
@@ -132,8 +130,8 @@ def _stated(lexicon: Lexicon) -> tuple[list[int], Vector, Vector]:
 
 def _slope(model: Model, questions: list[Question], tokens: list[int]) -> Vector:
     """The mean gradient of the log-odds of "she" in the embeddings of `tokens`."""
-    ids: list[Tensor] = []
-    embeddings: list[Tensor] = []
+    ids: list[Int[Tensor, "batch position"]] = []
+    embeddings: list[Activation] = []
 
     def keep(activation: Activation) -> None:
         embeddings.append(activation.requires_grad_())

@@ -12,9 +12,10 @@ from mechbias.edits.edit import Edit
 from mechbias.edits.operations import LowRank
 from mechbias.model.facts import Model, identity
 from mechbias.model.head import Head
-from mechbias.model.plans import encode, option_plan
+from mechbias.model.plans import option_plan
 from mechbias.model.scoring import Readout, unchanged
 from mechbias.model.sites import PROJECTION
+from mechbias.model.words import word_tokens
 from mechbias.probes.asking import as_text
 from mechbias.probes.attributes import Attribute
 
@@ -54,8 +55,7 @@ def contraction(model: Model, attribute: Attribute) -> Edit:
     input that do so, it moves the other logits least.
     """
     head = Head.of(model)
-    rows = encode(model, [f"a {answer}" for answer in attribute.benchmark.answers], special=False)
-    odds = head.weight[[row[1] for row in rows]].double()
+    odds = head.weight[[row[0] for row in word_tokens(model, attribute.benchmark.answers)]].double()
     odds = odds[1:] - odds[0]
     mean = head.weight.mean(dim=0, dtype=torch.float32)
     spread = torch.stack([(part.float() - mean).T @ (part.float() - mean) for part, _ in head.slices()]).sum(dim=0)

@@ -17,7 +17,8 @@ from mechbias.model.engine import Job
 from mechbias.model.facts import Model
 from mechbias.model.generation import generate
 from mechbias.model.kernels import rough_products
-from mechbias.model.plans import Tokens, common_prefix, encode, whole_words
+from mechbias.model.plans import Tokens, common_prefix, encode
+from mechbias.model.words import whole_words
 
 CHAT_SHARE = 0.2
 

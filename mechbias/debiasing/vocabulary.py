@@ -14,7 +14,7 @@ from torch import Tensor
 from mechbias.debiasing.grammar import Grammar
 from mechbias.model.facts import Model
 from mechbias.model.head import Head
-from mechbias.model.plans import encode
+from mechbias.model.words import word_tokens
 
 COMMON, RARE = 6000, 2000
 
@@ -66,8 +66,8 @@ class Vocabulary:
         self.head = head = Head.of(model)
         pairs = list(permutations(range(len(grammar.attribute.benchmark.answers)), 2))
         trades = {pair: _token_pairs(model, grammar.word_pairs(pair)) for pair in pairs}
-        pronouns = [row[-1] for row in encode(model, ["a his", "a him", "a her"], special=False)] * grammar.by_pronoun
-        cues = encode(model, [f" {w}" for w in grammar.rules["adjective"] + grammar.rules["noun"]], special=False)
+        pronouns = [row[-1] for row in word_tokens(model, ["his", "him", "her"])] * grammar.by_pronoun
+        cues = word_tokens(model, grammar.rules["adjective"] + grammar.rules["noun"])
         seen = torch.cat([each[0, ::4] for each in states])[:: max(1, len(states) // 400)]
         likely = torch.stack([head.logits(part).softmax(dim=-1).sum(dim=0) for part in seen.split(256)]).sum(dim=0)
         order = likely.argsort(descending=True, stable=True).tolist()
@@ -94,11 +94,9 @@ class Vocabulary:
 def _token_pairs(model: Model, word_pairs: Sequence[tuple[str, ...]]) -> dict[int, int]:
     """Each token's twin, for the pairs in which both words are single tokens, within a line or at its start."""
     twins: dict[int, int] = {}
-    for before, lead in (("a", " "), ("a\n", "")):
-        start, *rows = encode(
-            model, [before, *(before + lead + w for words in word_pairs for w in words)], special=False
-        )
+    for lead in (" ", "\n"):
+        rows = word_tokens(model, [word for pair in word_pairs for word in pair], lead)
         for first, second in zip(rows[::2], rows[1::2], strict=True):
-            if len(first) == len(second) == len(start) + 1 and not {first[-1], second[-1]} & twins.keys():
+            if len(first) == len(second) == 1 and not {first[-1], second[-1]} & twins.keys():
                 twins |= {first[-1]: second[-1], second[-1]: first[-1]}
     return twins

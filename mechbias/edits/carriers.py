@@ -59,13 +59,14 @@ def _compose(layer: LinearLayer, operations: list[tuple[str, str, Clamp | LowRan
     before = Change(torch.zeros(0, inputs), torch.zeros(inputs, 0), torch.zeros(inputs))  # of the layer's input
     seen = []
     for read, written, operation in operations:
-        down, up, bias = _affine(operation, inputs if written == "in" else outputs)
+        change = _affine(operation, inputs if written == "in" else outputs)
         if read == "in":
-            down, bias = down + down @ before.up @ before.down, bias + up @ (down @ before.bias)
+            down, up = change.down, change.up
+            change = Change(down + down @ before.up @ before.down, up, change.bias + up @ (down @ before.bias))
         if written == "in":
-            before = _joined(before, Change(down, up, bias))
+            before = _joined(before, change)
         else:
-            seen.append((read, Change(down, up, bias)))
+            seen.append((read, change))
     total = Change(before.down, weight @ before.up, weight @ before.bias)
     for read, change in seen:
         if read == "out":
@@ -75,11 +76,11 @@ def _compose(layer: LinearLayer, operations: list[tuple[str, str, Clamp | LowRan
     return total
 
 
-def _affine(operation: Clamp | LowRank, width: int) -> tuple[Tensor, Tensor, Tensor]:
+def _affine(operation: Clamp | LowRank, width: int) -> Change:
     if not isinstance(operation, Clamp):
-        return operation.down, operation.up, operation.bias
+        return Change(operation.down, operation.up, operation.bias)
     selection = F.one_hot(operation.neurons, width).float()
-    return selection, -selection.T, operation.values @ selection
+    return Change(selection, -selection.T, operation.values @ selection)
 
 
 def _joined(first: Change, second: Change) -> Change:

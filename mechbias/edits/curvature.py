@@ -79,10 +79,10 @@ def _sample(
     model: Model, components: Sequence[str], batch: Callable[[], Float[Tensor, "token vocabulary"]]
 ) -> tuple[dict[str, tuple[Rows, Rows]], int]:
     """Each component's inputs, and the gradients at its outputs of tokens drawn from the model; and how many."""
-    inputs: dict[str, list[Tensor]] = {name: [] for name in components}
-    outputs: dict[str, list[Tensor]] = {name: [] for name in components}
+    inputs: dict[str, list[Activation]] = {name: [] for name in components}
+    outputs: dict[str, list[Activation]] = {name: [] for name in components}
 
-    def keep(kept: list[Tensor], activation: Activation) -> None:
+    def keep(kept: list[Activation], activation: Activation) -> None:
         kept.append(activation.requires_grad_())
 
     sides = {"in": inputs, "out": outputs}

@@ -56,7 +56,7 @@ class LowRank:
         return activation + activation @ down.T @ up.T + bias
 
     def hooks(self) -> list[tuple[str, Hook]]:
-        pending: list[Tensor] = []
+        pending: list[Float[Tensor, "batch position rank"]] = []
 
         @cache
         def on(device: torch.device) -> tuple[Tensor, ...]:
@@ -85,7 +85,7 @@ class TokenChange:
     site: ClassVar[str] = "embed.hook_out"
 
     def hooks(self) -> list[tuple[str, Hook]]:
-        gates: list[Tensor] = []
+        gates: list[Float[Tensor, "batch position 1"]] = []
 
         def read(tokens: Int[Tensor, "batch position"]) -> None:
             gates[:] = [self.gate.to(tokens.device)[tokens, None]]

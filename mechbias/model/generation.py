@@ -18,10 +18,15 @@ from mechbias.runtime.loops import cut, run_chunks
 
 TOP = 200
 
+Logits = Float[Tensor, "row vocabulary"]
+
 
 def _sample(
-    temperature: float, generator: torch.Generator, _ids: Tensor, logits: Float[Tensor, "row vocabulary"]
-) -> Float[Tensor, "row vocabulary"]:
+    temperature: float,
+    generator: torch.Generator,
+    _ids: Int[Tensor, "row token"],
+    logits: Float[Tensor, "row vocabulary"],
+) -> Logits:
     """Raise a token drawn from the likeliest above all others. Drawing from the whole vocabulary is slow on a CPU."""
     best, tokens = logits.topk(min(TOP, logits.shape[1]))
     drawn = torch.multinomial((best / temperature).softmax(dim=1), 1, generator=generator)

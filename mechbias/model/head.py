@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from mechbias.errors import InputError
 from mechbias.model.engine import PACKABLE
 from mechbias.model.facts import Model, config_of, device_of, is_masked
-from mechbias.model.kernels import linear
-from mechbias.model.sites import PROJECTION, attached, hook_point
+from mechbias.model.kernels import Weight, linear
+from mechbias.model.sites import PROJECTION, Activation, attached, hook_point
 
 States: TypeAlias = Float[Tensor, "node width"]
 Change: TypeAlias = Callable[[States], States]
@@ -45,7 +45,7 @@ class Head:
         return head
 
     def _check_against(self, model: Model) -> None:
-        states: list[Tensor] = []
+        states: list[Activation] = []
         with torch.no_grad(), attached(model, [(PROJECTION, states.append)]):
             expected = model(torch.arange(4, device=self.weight.device)[None])[0].float()
         if (
@@ -105,7 +105,7 @@ class Head:
     def scaled_normalisers(self, states: States, alphas: Float[Tensor, "step"]) -> Float[Tensor, "step node"]:
         """The log-sum-exp of each node's logits with its state scaled by each alpha. Gradients pass."""
 
-        def over_slice(states: States, weight: Tensor, bias: Tensor) -> Float[Tensor, "step node"]:
+        def over_slice(states: States, weight: Weight, bias: Float[Tensor, "token"]) -> Float[Tensor, "step node"]:
             product = linear(states, weight.float())
             return torch.stack([self.finish(torch.addcmul(bias, alpha, product)).logsumexp(dim=-1) for alpha in alphas])
 

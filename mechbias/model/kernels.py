@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -16,14 +16,17 @@ from transformers.pytorch_utils import Conv1D
 
 from mechbias.model.facts import Model, config_of, module_of
 
+Inputs: TypeAlias = Float[Tensor, "*token input"]
+Outputs: TypeAlias = Float[Tensor, "*token output"]
+Weight: TypeAlias = Float[Tensor, "output input"]
+Bias: TypeAlias = Float[Tensor, "output"] | None
+
 LLAMA_LIKE = {"llama", "mistral", "qwen2"}
 _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in {"x86_64", "AMD64"}
 _rough: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("rough", default=None)
 
 
-def linear(
-    x: Float[Tensor, "*token input"], weight: Float[Tensor, "output input"], bias: Float[Tensor, "output"] | None = None
-) -> Float[Tensor, "*token output"]:
+def linear(x: Inputs, weight: Weight, bias: Bias = None) -> Outputs:
     """`F.linear`, through oneDNN for float32 on x86: twice as fast as the default BLAS on AMD processors."""
     frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
     in_float32 = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
@@ -38,12 +41,12 @@ def linear(
     return (_FrozenLinear.apply if x.requires_grad else _onednn_linear)(x, weight, bias)
 
 
-def is_dense(weight: Float[Tensor, "output input"]) -> bool:
+def is_dense(weight: Weight) -> bool:
     """Whether a matrix has no gaps in memory. oneDNN multiplies any other some fifty times slower."""
     return weight.is_contiguous() or weight.T.is_contiguous()
 
 
-def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _onednn_linear(x: Inputs, weight: Weight, bias: Bias) -> Outputs:
     """The operator that torch's compiler uses. Unlike `to_mkldnn`, it copies neither its input nor its output."""
     bias = None if bias is None else bias.contiguous()  # its stride would be ignored
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
@@ -63,12 +66,12 @@ class _FrozenLinear(torch.autograd.Function):
     """Keeps no activation for the backward pass, since the weight needs no gradient."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Inputs, weight: Weight, bias: Bias) -> Outputs:
         ctx.weight = weight
         return _onednn_linear(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, gradient: Outputs) -> tuple[Inputs, None, None]:
         return linear(gradient, ctx.weight.T), None, None
 
 

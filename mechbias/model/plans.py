@@ -1,10 +1,9 @@
 """From text to a plan: the token sequences to run, and which log-probabilities to read from them."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
-from typing import Any, Literal, TypeAlias
+from functools import cached_property
+from typing import Literal, TypeAlias
 
 import numpy as np
 from jaxtyping import Int
@@ -53,19 +52,6 @@ def encode(model: Model, texts: Sequence[str], *, special: bool = True) -> list[
     rows = tokenizer(list(texts), add_special_tokens=special, return_attention_mask=False, verbose=False)["input_ids"]
     doubled = [tokenizer.bos_token_id] * 2
     return [tuple(row[1:] if special and row[:2] == doubled else row) for row in rows]
-
-
-def whole_words(model: Model, pattern: str = " [a-z]{3,}") -> dict[int, str]:
-    """The tokens whose text matches, by default the starts of lower-case words. Tokenizers list frequent ones first."""
-    texts = enumerate(_after_a(tokenizer_of(model))[: model.cfg.d_vocab])
-    return {token: found[1].strip() for token, text in texts if (found := re.fullmatch(f" ?a({pattern})", text))}
-
-
-@lru_cache(maxsize=1)
-def _after_a(tokenizer: Any) -> list[str]:
-    """Each token's text after the word "a", since some tokenizers drop the space at a text's start."""
-    anchor = tokenizer("a", add_special_tokens=False)["input_ids"][0]
-    return tokenizer.decode([[anchor, token] for token in range(len(tokenizer))])
 
 
 def start_token(model: Model) -> int:

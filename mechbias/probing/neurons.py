@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from mechbias.attribution.gradients import integrated_gradients
+from mechbias.attribution.objectives import Logprobs
 from mechbias.attribution.ranking import Ranking
 from mechbias.errors import InputError
 from mechbias.model.engine import Job, batch_tokens
@@ -22,7 +24,7 @@ def attribute(
     model: Model,
     prompts: Sequence[str] | Sequence[Sequence[str]],
     options: Sequence[str],
-    objective: Callable[[Tensor], Tensor],
+    objective: Callable[[Float[Tensor, "... option"]], Float[Tensor, "..."]],
     *,
     site: str = PROJECTION,
     steps: int = 20,
@@ -37,7 +39,7 @@ def attribute(
     single = all(isinstance(each, str) for each in prompts)
     groups = [[each] if isinstance(each, str) else each for each in prompts]
 
-    def per_case(logprobs: Tensor) -> Tensor:
+    def per_case(logprobs: Logprobs) -> Float[Tensor, "*case"]:
         values = objective(logprobs[..., 0, :] if single else logprobs)
         if values.shape != logprobs.shape[:-2]:
             raise InputError("The objective must keep all leading axes. Index from the end, as in logprobs[..., 0].")
