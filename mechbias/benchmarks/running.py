@@ -57,16 +57,19 @@ def _score_items(
 
 def _under_edits(readout: Readout, edits: Sequence[Edit | None]) -> Float[Tensor, "edit question option"]:
     """Edits that differ only at the projection share a pass, and all share the blocks before their first change."""
-    passes: dict[tuple[Operation, ...], dict[int, Change]] = {}
+    passes: dict[tuple[Operation, ...], dict[Change, list[int]]] = {}
     for index, edit in enumerate(edits):
         inner, last = edit.split() if edit else (None, None)
-        passes.setdefault(inner.operations if inner else (), {})[index] = last.change if last else unchanged
+        change = last.change if last and last.operations else unchanged
+        passes.setdefault(inner.operations if inner else (), {}).setdefault(change, []).append(index)
     starts = {each: first_layer(site for site, _ in hooks_of(each) if site != PROJECTION) for each in passes}
     job, scores = readout.job, torch.empty(len(edits), *readout.shape, dtype=torch.float64)
     for operations in sorted(passes, key=lambda each: (not each, starts[each])):  # the unedited pass can start anywhere
         job, changes = job.advanced(starts[operations]), passes[operations]
         with attached(job.model, hooks_of(operations)):
-            scores[list(changes)] = readout.changed(job.states(), list(changes.values())).cpu()
+            tables = readout.changed(job.states(), list(changes)).cpu()
+        for indices, table in zip(changes.values(), tables, strict=True):
+            scores[indices] = table
     return scores
 
 

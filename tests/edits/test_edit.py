@@ -51,6 +51,12 @@ def test_an_edit_shows_in_run_with_cache_and_outlives_reset_hooks(llama):
     assert (cache["blocks.0.mlp.hook_post"][..., 5] == 4).all()
 
 
+def test_the_identity_changes_no_score_even_by_rounding(llama):
+    way = Format("passage", [(Item("The nurse said that " * count, ()),) for count in range(1, 12)], None)
+    base, edited = score_units(llama, way, [None, mechbias.Edit((), identity(llama))])
+    np.testing.assert_array_equal(base, edited)
+
+
 @pytest.mark.parametrize("architecture", [*tiny.CAUSAL, "bert"])
 def test_edits_share_the_blocks_before_their_first_change(architecture):
     depth = {"n_layer" if architecture == "bloom" else "num_hidden_layers": 4}
