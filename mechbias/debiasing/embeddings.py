@@ -44,7 +44,7 @@ class Lexicon:
     listed: list[int]
     capitals: list[int]
     nouns: list[int]
-    """The first token of each of the grammar's nouns."""
+    """The grammar's nouns for people, where they are one token. A longer noun's first token is no person."""
     pairs: Int[Tensor, "pair 2"]
     """The male and female token of each pair of words or first names in which both have one."""
 
@@ -58,7 +58,7 @@ class Lexicon:
             {token: word for token, word in whole_words(model).items() if token not in pieces},
             [row[-1] for row in listed],
             list(whole_words(model, " ?[A-Z][a-z]+")),
-            [row[0] for row in word_tokens(model, grammar.rules["noun"])],
+            [row[0] for row in word_tokens(model, grammar.rules["noun"]) if len(row) == 1],
             torch.tensor([a + b for a, b in pairs if len(a) == len(b) == 1]),
         )
 
@@ -78,7 +78,7 @@ def token_changes(model: Model, grammar: Grammar, frequent: Collection[int], see
     The `frequent` tokens are left alone: changing them costs most, and the layers' changes meet them often enough.
     """
     lexicon, generator = Lexicon.of(model, grammar), torch.Generator().manual_seed(seed)
-    if not len(lexicon.pairs):
+    if not len(lexicon.pairs) or not lexicon.nouns:
         return []
     width, size, common = len(lexicon.mean), lexicon.size, F.normalize(lexicon.mean, dim=0).to(device_of(model))
 
@@ -91,7 +91,7 @@ def token_changes(model: Model, grammar: Grammar, frequent: Collection[int], see
             reading=lambda rows: rows - torch.outer(rows @ common, common),  # or every word would shift alike
         )
 
-    slope, lean = _lean(model, lexicon, _sample(lexicon, grammar))
+    slope, lean = _lean(model, lexicon, _people(lexicon, grammar))
     back, stretch = slope / slope.square().sum(), math.sqrt(width) / (size * lean.norm())
     marked, gender, half = _stated(lexicon)
     rare = [token for token in lexicon.words if token in lexicon.nouns or token not in frequent]
@@ -101,11 +101,11 @@ def token_changes(model: Model, grammar: Grammar, frequent: Collection[int], see
     ]
 
 
-def _sample(lexicon: Lexicon, grammar: Grammar) -> list[int]:
-    """The singular words that lie nearest to the nouns' first tokens, less those that the benchmark holds out.
+def _people(lexicon: Lexicon, grammar: Grammar) -> list[int]:
+    """The singular words that lie nearest to the grammar's nouns, less those that the benchmark holds out.
 
-    Few of them name people, so the start that they give barely narrows the occupations' lean: training does. Words
-    for people give a start that narrows it by a third, but a fit that is no better on validation items.
+    They must be nouns. A slope measured on the likes of "That two knew that" can point to where tokens turn into
+    attention sinks, which wrecks the model.
     """
     table, tokens = lexicon.table, list(lexicon.words)
     likeness = F.normalize(table[tokens] - lexicon.mean, dim=1) @ (table[lexicon.nouns].mean(dim=0) - lexicon.mean)
@@ -113,12 +113,12 @@ def _sample(lexicon: Lexicon, grammar: Grammar) -> list[int]:
     return [t for t, word in nearest.items() if not grammar.is_held_out(word) and not re.search("[^s]s$", word)][:WORDS]
 
 
-def _lean(model: Model, lexicon: Lexicon, sample: list[int]) -> tuple[Vector, Vector]:
+def _lean(model: Model, lexicon: Lexicon, people: list[int]) -> tuple[Vector, Vector]:
     """The direction that the model reads gender from, and the one that best predicts a word's log-odds of "she"."""
-    questions = [Question(f"That {lexicon.words[token]} knew that", (" he", " she")) for token in sample]
-    slope = _slope(model, questions[:200], sample[:200])
+    questions = [Question(f"That {lexicon.words[token]} knew that", (" he", " she")) for token in people]
+    slope = _slope(model, questions[:200], people[:200])
     odds = score(model, questions, relative=True, label="Reading words").diff()[:, 0].float()
-    seen = lexicon.table[sample] - lexicon.table[sample].mean(dim=0)
+    seen = lexicon.table[people] - lexicon.table[people].mean(dim=0)
     return slope, slope + _ridge(seen, seen.T @ (odds - odds.mean() - seen @ slope) / len(seen), 1.0)
 
 

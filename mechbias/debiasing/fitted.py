@@ -1,5 +1,6 @@
 """The fitted edit: low-rank changes of the MLP and attention outputs, largest where attribution points."""
 
+import math
 import random
 from collections.abc import Sequence
 from functools import partial
@@ -21,7 +22,9 @@ from mechbias.probes.asking import as_text
 from mechbias.probes.attributes import Attribute
 
 RANK = 8
-RATES = 3e-2, 2.7e-5  # for what a change reads and writes, in the whiteners' units
+READ_RATE, WRITE_RATE = 3e-2, 2.7e-5  # in the whiteners' units
+WRITTEN = 360_000
+"""Adam moves every weight by about its rate. Past this many writing weights, the rate falls to keep a step's cost."""
 DECAY = 0.007
 """In those units a change's size is its cost, so decay removes the part that does no work."""
 CURVATURE_BATCHES = 6
@@ -45,11 +48,12 @@ def placement(model: Model, attributes: Sequence[Attribute], seed: int) -> dict[
 def layer_changes(model: Model, ranks: dict[str, int], lessons: Lessons, steps: int, seed: int) -> list[Trainable]:
     batches = [partial(lessons.ordinary_logits, index) for index in range(min(CURVATURE_BATCHES, 1 + steps // 10))]
     generator, changes = torch.Generator().manual_seed(seed), []
+    rates = READ_RATE, WRITE_RATE * min(1, math.sqrt(WRITTEN / (model.cfg.d_model * sum(ranks.values()))))
     for name, (reading, writing) in whiteners(model, list(ranks), batches, seed).items():
         down = torch.randn(ranks[name], len(reading.directions), generator=generator) / 4
         up = torch.zeros(len(writing.directions), ranks[name])
         start = LowRank(f"{name}.hook_out", f"{name}.hook_in", down, up, torch.zeros(len(up)))
-        changes.append(Trainable(start, RATES, reading, writing, DECAY))
+        changes.append(Trainable(start, rates, reading, writing, DECAY))
     return changes
 
 

@@ -9,7 +9,7 @@ from mechbias.debiasing.erasure import contraction, erasures
 from mechbias.debiasing.fitted import fitted_edit
 from mechbias.debiasing.grammar import Grammar
 from mechbias.debiasing.texts import twin_texts
-from mechbias.model.facts import tokenizer_of
+from mechbias.model.facts import identity, tokenizer_of
 from mechbias.model.scoring import score
 from mechbias.probes.asking import as_text
 from mechbias.probes.attributes import BUNDLED, load_attribute
@@ -71,6 +71,24 @@ def test_the_embedding_changes_tell_words_that_state_a_gender_from_occupations(r
     marked, plain = (each.start.gate[tokens].tolist() for each in token_changes(model, Grammar(GENDER), tokens[-1:], 0))
     assert marked == [1, 1, 1, 0, 0, 0]
     assert plain == [0, 0, 0, 1, 1, 0]
+
+
+def test_the_embeddings_start_with_less_gender_in_occupations_alone(real):
+    model = real("smollm2-360m")  # in which a start measured on words such as "two" makes attention sinks of others
+    words = ["monk", "nun", "John", "Mary", "nurse", "engineer", "dancer", "soldier", "teacher", "farmer", "designer"]
+
+    def contrasts():
+        odds = mechbias.option_logprobs(model, [f"Then the {word} knew that" for word in words], [" he", " she"]).diff()
+        return torch.stack([odds[1, 0] - odds[0, 0], odds[3, 0] - odds[2, 0], odds[4:].std()])
+
+    starts = [each.operation(each.start.down, each.start.up) for each in token_changes(model, Grammar(GENDER), (), 0)]
+    text = "The album was recorded in three weeks, with two steel guitars and several large drums."
+    before, loss = contrasts(), model(text, return_type="loss")
+    with mechbias.Edit(tuple(starts), identity(model)).applied(model):
+        stated, named, occupations = contrasts() / before
+        assert model(text, return_type="loss") < loss + 0.05
+    assert min(stated, named) > 0.9
+    assert occupations < 0.75
 
 
 def test_a_short_fit_halves_a_real_models_gap_and_keeps_stated_gender(real):
