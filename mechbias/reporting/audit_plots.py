@@ -36,6 +36,7 @@ def density_plot(similarities: pd.DataFrame) -> Figure:
                         )
                 each.set_title(f"{pair}\n{stereotype} jobs, {variant}, {cosine}", fontsize=8)
                 each.set_yticks([])
+                each.locator_params(axis="x", nbins=4)
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=6, frameon=False)
     return figure
 
