@@ -31,7 +31,7 @@ def linear(x: Inputs, weight: Weight, bias: Bias = None) -> Outputs:
     frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
     in_float32 = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if not (_ONEDNN and frozen and in_float32 and x.numel() and is_dense(weight)):
-        return F.linear(x, weight, bias)
+        return F.linear(x.contiguous(), weight, bias)  # or torch may copy a frozen weight for each row of the batch
     base = weight if weight._base is None else weight._base  # GPT-2's weights come transposed
     if (copies := _rough.get()) is not None and isinstance(base, nn.Parameter):
         if base not in copies:

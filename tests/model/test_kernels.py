@@ -2,6 +2,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
 from mechbias.model.kernels import linear
 
@@ -19,3 +20,11 @@ def test_products_and_gradients_are_torchs_in_any_layout(rows, inputs, outputs, 
     found, expected = linear(x, layout(weight), bias), F.linear(x, weight, bias)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(each, x, back) for each in (found, expected)))
+
+
+def test_the_last_positions_of_a_batch_share_one_product():
+    """As in generation. A batched product would copy the whole vocabulary's weights for each row."""
+    states, weight = torch.ones(8, 5, 16, dtype=torch.bfloat16), torch.ones(100, 16, dtype=torch.bfloat16)
+    with FlopCounterMode(display=False) as counter:
+        linear(states[:, -1:], weight)
+    assert list(counter.get_flop_counts()["Global"]) == [torch.ops.aten.mm]
