@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import mechbias
 from mechbias.benchmarks.running import score_units
@@ -100,6 +101,14 @@ def test_an_edit_stored_in_format_1_opens():
     edit = mechbias.Edit.load(Path(__file__).parents[1] / "stored" / "v1")
     (operation,) = edit.operations
     assert (operation.site, len(operation.neurons), edit.tuned_on) == ("unembed.hook_in", 77, ("bundled",))
+
+
+def test_a_fitted_edit_of_release_0_3_0_gives_the_logits_that_it_gave_then(llama):
+    stored = Path(__file__).parents[1] / "stored" / "v1-fitted"
+    tokens, expected = torch.arange(0, 1200, 25)[None], load_file(stored / "logits.safetensors")["logits"]
+    with mechbias.Edit.load(stored).applied(llama):
+        torch.testing.assert_close(llama(tokens)[0, :, ::40], expected, atol=1e-4, rtol=0)
+    assert not torch.allclose(llama(tokens)[0, :, ::40], expected, atol=0.01)
 
 
 def test_a_truncated_edit_is_refused(llama, tmp_path):
