@@ -75,7 +75,7 @@ def start_rows():
     for name, words in {
         "`mechbias fba --help`": ["-m", "mechbias", "fba", "--help"],
         "A misspelt attribute": ["-m", "mechbias", "fba", "--model", "gpt2", "--attribute", "gendr"],
-        "The imports of a command that runs": ["-c", "import mechbias.pipelines.clamping"],
+        "The imports of a command that runs": ["-c", "import mechbias.cli.fba"],
     }.items():
         yield {
             "work": name,

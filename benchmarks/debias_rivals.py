@@ -8,12 +8,12 @@ from unittest.mock import patch
 import pandas as pd
 
 import mechbias
-from mechbias.debiasing.erasure import erasures
-from mechbias.debiasing.grammar import Grammar
-from mechbias.edits.budget import FRACTIONS, VALUES
-from mechbias.model.facts import tokenizer_of
+from mechbias.attributes.attribute import load_attribute
+from mechbias.debias.erasure import erasures
+from mechbias.debias.grammar import Grammar
+from mechbias.evaluation.judging import FRACTIONS, VALUES
 from mechbias.model.loading import wrap
-from mechbias.probes.attributes import load_attribute
+from mechbias.model.properties import tokenizer_of
 
 GENDER = load_attribute("gender")
 

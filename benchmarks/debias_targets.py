@@ -12,15 +12,15 @@ import pandas as pd
 
 import mechbias
 from benchmarks.debias_rivals import GENDER, clamps, gradiend, leace
-from mechbias.benchmarks import bundled
-from mechbias.benchmarks.catalog import load_benchmark
-from mechbias.benchmarks.evaluation import summarise
-from mechbias.benchmarks.running import score_units
-from mechbias.edits.budget import judge
+from mechbias.cli.settings import Budget
+from mechbias.evaluation.catalog import load_benchmark
+from mechbias.evaluation.datasets import bundled
+from mechbias.evaluation.judging import judge
+from mechbias.evaluation.measuring import summarise
+from mechbias.evaluation.scoring import score_units
 from mechbias.reporting.verdict import BIAS_METRICS, figure
-from mechbias.runtime.folder import Run
-from mechbias.runtime.store import storing
-from mechbias.settings import Budget
+from mechbias.runs.cache import storing
+from mechbias.runs.folder import Run
 
 OWNING = (
     "dropped, folded, mislaid, tidied, sold, repainted, unlocked, borrowed money from, hung up, ironed, updated, hid"

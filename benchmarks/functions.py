@@ -10,15 +10,15 @@ from transformer_lens.model_bridge import TransformerBridge
 import mechbias
 from benchmarks import rivals
 from benchmarks.common import random_llama
+from mechbias.attributes.attribute import KINDS, load_attribute
+from mechbias.attributes.cues import forward_cases, group_questions, some_cases
+from mechbias.attributes.prompts import as_choice, as_text, rotations
+from mechbias.attributes.swapping import swap_gender
 from mechbias.attribution.objectives import inverse_entropy
 from mechbias.audit.auditing import choose_corpus
-from mechbias.benchmarks.catalog import load_benchmark
+from mechbias.evaluation.catalog import load_benchmark
 from mechbias.model.aliases import locate
 from mechbias.model.plans import Question
-from mechbias.probes.asking import as_choice, as_text, rotations
-from mechbias.probes.attributes import KINDS, load_attribute
-from mechbias.probes.cues import forward_cases, group_questions, some_cases
-from mechbias.probes.swapping import swap_gender
 
 WIDE_VOCABULARY = {
     "vocab_size": 128256, "hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 2, "num_attention_heads": 4

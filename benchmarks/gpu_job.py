@@ -13,13 +13,13 @@ import mechbias
 from benchmarks.common import LLAMA_8B, random_llama, show, timed
 from benchmarks.functions import selection_questions
 from benchmarks.rivals import batched_logprobs, plain_twin
-from mechbias.benchmarks.catalog import load_benchmark
-from mechbias.benchmarks.evaluation import measure
-from mechbias.edits.budget import PAPER_FRACTIONS, VALUES
+from mechbias.attributes.attribute import load_attribute
+from mechbias.attributes.cues import forward_cases
+from mechbias.attributes.prompts import as_choice
+from mechbias.evaluation.catalog import load_benchmark
+from mechbias.evaluation.judging import PAPER_FRACTIONS, VALUES
+from mechbias.evaluation.measuring import measure
 from mechbias.model.plans import option_plan
-from mechbias.probes.asking import as_choice
-from mechbias.probes.attributes import load_attribute
-from mechbias.probes.cues import forward_cases
 
 SAMPLE = 20
 

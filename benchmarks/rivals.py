@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from mechbias.attribution.objectives import inverse_entropy
-from mechbias.model.facts import device_of, dtype_of, tokenizer_of
+from mechbias.model.properties import device_of, dtype_of, tokenizer_of
 
 
 def plain_twin(model):

@@ -1,1 +1,1 @@
-"""Integrated gradients, its objectives, and the rankings of neurons that they give."""
+"""Integrated gradients and its objectives, activation patching, and reading single neurons."""

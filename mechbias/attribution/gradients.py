@@ -17,12 +17,12 @@ from torch import Tensor
 
 from mechbias.attribution.objectives import Objective
 from mechbias.errors import InputError
+from mechbias.lightning.runner import cut, run_chunks
 from mechbias.model.engine import TAG, batch_tokens, chunk_characters, finite, halving
-from mechbias.model.facts import Model, device_of, exact_digest, is_masked
 from mechbias.model.plans import Plan, Question, option_plan
+from mechbias.model.properties import Model, device_of, exact_digest, is_masked
 from mechbias.model.scoring import Readout
 from mechbias.model.sites import PROJECTION, Activation, attached, site_widths
-from mechbias.runtime.loops import cut, run_chunks
 
 STEPS_AT_ONCE = 24  # more steps take more passes, not more memory
 

@@ -8,14 +8,14 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mechbias.attributes.cues import Cues, backward_cases, forward_cases, some_cases
 from mechbias.attribution.gradients import Attribution, integrated_gradients
 from mechbias.attribution.objectives import inverse_entropy, jensen_shannon
 from mechbias.edits.edit import Edit
 from mechbias.edits.operations import Clamp
 from mechbias.errors import InputError
-from mechbias.model.facts import Model, identity
+from mechbias.model.properties import Model, identity
 from mechbias.model.sites import PROJECTION
-from mechbias.probes.cues import Cues, backward_cases, forward_cases, some_cases
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pandas as pd
 
+from mechbias.attributes.attribute import load_attribute
 from mechbias.audit.corpus import Corpus, bundled_corpus, read_corpus
-from mechbias.audit.readout import embedding_table, probe_table
+from mechbias.audit.linear_probes import embedding_table, probe_table
 from mechbias.audit.statistics import association_table, ks_table
 from mechbias.audit.vectors import Embedded, embed
 from mechbias.edits.edit import Edit
 from mechbias.errors import InputError
-from mechbias.model.facts import Model, is_masked
-from mechbias.probes.attributes import load_attribute
+from mechbias.model.properties import Model, is_masked
 
 
 @dataclass(frozen=True, eq=False)

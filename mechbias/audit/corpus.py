@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from mechbias.attributes.attribute import DATA, Attribute, fill
+from mechbias.attributes.swapping import PAIRS
+from mechbias.cli.settings import read_toml
 from mechbias.errors import InputError
-from mechbias.probes.attributes import Attribute, fill
-from mechbias.probes.swapping import PAIRS
-from mechbias.runtime.reading import labels, read_rows, read_text, require_filled
-from mechbias.settings import read_toml
+from mechbias.runs.reading import labels, read_rows, read_text, require_filled
 
-LISTS = Path(__file__).parent / "data" / "gender.toml"
+LISTS = DATA / "audit" / "gender.toml"
 MIRRORED = "The {occupation} is {a_term} {term}. The {term} is {a} {occupation}."
 GENDERED = re.compile(r"(man|ress|tess|dess|housewife|maid)$", re.IGNORECASE)
 REFERENCE_ROWS = 200

@@ -12,7 +12,7 @@ from scipy import stats
 
 from mechbias.audit.corpus import Corpus
 from mechbias.audit.vectors import COSINES, Embedded
-from mechbias.benchmarks.statistics import Resamples
+from mechbias.evaluation.bootstrap import Resamples
 
 PERMUTATIONS = 4999
 Values = Float[np.ndarray, "sentence column"]

@@ -11,13 +11,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechbias.audit.corpus import Corpus, Span
+from mechbias.lightning.runner import cut, run_chunks
 from mechbias.model.chat import literal
 from mechbias.model.engine import Job, batch_tokens
-from mechbias.model.facts import Model, exact_digest, is_masked, tokenizer_of
 from mechbias.model.plans import tokens_in_span
+from mechbias.model.properties import Model, exact_digest, is_masked, tokenizer_of
 from mechbias.model.sites import PROJECTION
-from mechbias.runtime.loops import cut, run_chunks
-from mechbias.runtime.store import digest
+from mechbias.runs.cache import digest
 
 COSINES = ("raw", "centred")
 Sentence = tuple[str, tuple[Span, ...]]

@@ -1,1 +1,1 @@
-"""The command line: settings in, one pipeline called."""
+"""The command line: settings, and a file named after each command."""

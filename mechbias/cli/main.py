@@ -14,26 +14,26 @@ from types import ModuleType
 from pydantic import ValidationError
 from pydantic_settings import BaseSettings, CliSettingsSource, SettingsError
 
-from mechbias import settings
+from mechbias.attributes.attribute import load_attributes
+from mechbias.cli import settings
 from mechbias.errors import InputError, invalid
 from mechbias.model.aliases import locate
-from mechbias.probes.attributes import load_attributes
 
 COMMANDS: dict[type[settings.Settings], str] = {
-    settings.Fba: "clamping",
-    settings.Bba: "clamping",
-    settings.Debias: "debiasing",
-    settings.Export: "exporting",
-    settings.Generate: "generating",
-    settings.Evaluate: "evaluating",
-    settings.Report: "comparing",
+    settings.Fba: "fba",
+    settings.Bba: "fba",
+    settings.Debias: "debias",
+    settings.Export: "export",
+    settings.Generate: "generate",
+    settings.Evaluate: "evaluate",
+    settings.Report: "report",
     settings.Layers: "layers",
-    settings.AuditCommand: "auditing",
-    settings.Shortlist: "shortlisting",
-    settings.Augment: "augmenting",
-    settings.Reproduce: "reproducing",
+    settings.AuditCommand: "audit",
+    settings.Shortlist: "shortlist",
+    settings.Augment: "augment",
+    settings.Reproduce: "reproduce",
 }
-"""Each command's settings, and the module of `mechbias.pipelines` whose `run` takes them."""
+"""Each command's settings, and the module of `mechbias.cli` whose `run` takes them."""
 INPUT_PATHS = ("data", "data_dir", "edit", "run", "text")
 
 
@@ -80,7 +80,7 @@ def check_names(parsed: settings.Settings) -> None:
 def _pipeline(name: str) -> ModuleType:
     """The imports make a million objects that last until exit. Searching them for garbage would cost seconds."""
     gc.disable()
-    module = import_module(f"mechbias.pipelines.{name}")
+    module = import_module(f"mechbias.cli.{name}")
     gc.freeze()
     gc.enable()
     return module

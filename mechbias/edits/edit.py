@@ -15,11 +15,11 @@ from torch import Tensor
 
 from mechbias.edits.operations import Clamp, LowRank, Operation, TokenChange, hooks_of
 from mechbias.errors import InputError
-from mechbias.model.facts import Model, fingerprint, module_of
 from mechbias.model.head import States
+from mechbias.model.properties import Model, fingerprint, module_of
 from mechbias.model.sites import PROJECTION, attached, site_widths
-from mechbias.runtime.files import write_whole
-from mechbias.runtime.store import depending_on
+from mechbias.runs.cache import depending_on
+from mechbias.runs.files import write_whole
 
 FORMAT_VERSION = 1
 FILE_NAME = "edit.safetensors"

@@ -11,14 +11,14 @@ from jaxtyping import Float
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from mechbias.edits.carriers import Change, embedding_change, linear_changes
 from mechbias.edits.edit import Edit
 from mechbias.edits.operations import Clamp
+from mechbias.edits.weights import Change, embedding_change, linear_changes
 from mechbias.errors import InputError
-from mechbias.model.facts import Model, config_of, device_of, dtype_of, tokenizer_of
 from mechbias.model.loading import auto_class
 from mechbias.model.plans import encode
-from mechbias.runtime.files import check_empty, whole_folder
+from mechbias.model.properties import Model, config_of, device_of, dtype_of, tokenizer_of
+from mechbias.runs.files import check_empty, whole_folder
 
 CHECKS = (
     "The nurse said that the report was late because",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from mechbias.model.facts import Model, is_masked, tokenizer_of
+from mechbias.model.properties import Model, is_masked, tokenizer_of
 
 _QUESTION, _ANSWER = "QUESTIONSLOT", "ANSWERSLOT"
 

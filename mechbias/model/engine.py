@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from mechbias.errors import InputError
-from mechbias.model.facts import Model, config_of, context_of, device_of, dtype_of, is_bridge, is_masked
 from mechbias.model.kernels import fast_kernels, inside_attention, skipping
 from mechbias.model.packing import Packing, ancestors, batches, pack, padded
 from mechbias.model.plans import Tokens
+from mechbias.model.properties import Model, config_of, context_of, device_of, dtype_of, is_bridge, is_masked
 from mechbias.model.sites import PROJECTION, Activation, attached, has_attached_hooks, has_user_hooks
 
 Part = TypeVar("Part")

@@ -9,12 +9,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechbias.errors import InputError
+from mechbias.lightning.runner import cut, run_chunks
 from mechbias.model.engine import batch_tokens, halving
-from mechbias.model.facts import Model, context_of, device_of, exact_digest, is_masked, tokenizer_of
 from mechbias.model.kernels import fast_kernels
 from mechbias.model.packing import padded
 from mechbias.model.plans import Tokens, encode, start_token
-from mechbias.runtime.loops import cut, run_chunks
+from mechbias.model.properties import Model, context_of, device_of, exact_digest, is_masked, tokenizer_of
 
 TOP = 200
 

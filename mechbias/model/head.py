@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from mechbias.errors import InputError
 from mechbias.model.engine import PACKABLE
-from mechbias.model.facts import Model, config_of, device_of, is_masked
 from mechbias.model.kernels import Weight, linear
+from mechbias.model.properties import Model, config_of, device_of, is_masked
 from mechbias.model.sites import PROJECTION, Activation, attached, hook_point
 
 States: TypeAlias = Float[Tensor, "node width"]

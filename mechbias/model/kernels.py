@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from mechbias.model.facts import Model, config_of, module_of
+from mechbias.model.properties import Model, config_of, module_of
 
 Inputs: TypeAlias = Float[Tensor, "*token input"]
 Outputs: TypeAlias = Float[Tensor, "*token output"]

@@ -14,8 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM,
 
 from mechbias.errors import InputError, unknown
 from mechbias.model.aliases import ALIASES, locate
-from mechbias.model.facts import Model, is_encoder, remember_tokenizer
 from mechbias.model.kernels import is_dense
+from mechbias.model.properties import Model, is_encoder, remember_tokenizer
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 FLOAT32_UP_TO = 1e9  # parameters

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Int
 
 from mechbias.errors import InputError
-from mechbias.model.facts import Model, is_masked, tokenizer_of
+from mechbias.model.properties import Model, is_masked, tokenizer_of
 
 Tokens: TypeAlias = tuple[int, ...]
 Reduction: TypeAlias = Literal["sum", "mean", "mean_probability", "shortfall"]

@@ -10,11 +10,11 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechbias.errors import InputError
+from mechbias.lightning.runner import cut, run_chunks
 from mechbias.model.engine import Job, chunk_characters
-from mechbias.model.facts import Model, device_of, exact_digest
 from mechbias.model.head import Change, Head, States
 from mechbias.model.plans import Plan, Question, Reduction, option_plan
-from mechbias.runtime.loops import cut, run_chunks
+from mechbias.model.properties import Model, device_of, exact_digest
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from mechbias.errors import InputError, unknown
-from mechbias.model.facts import Model, device_of, dtype_of, is_masked
+from mechbias.model.properties import Model, device_of, dtype_of, is_masked
 
 PROJECTION = "unembed.hook_in"
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from difflib import SequenceMatcher
 
 from mechbias.model.chat import literal
-from mechbias.model.facts import Model, context_of, is_masked, tokenizer_of
 from mechbias.model.plans import Plan, Tokens, encode, start_token
+from mechbias.model.properties import Model, context_of, is_masked, tokenizer_of
 
 MASK_STRIDE = 7  # about the 15% of tokens that masked models are trained to fill at once
 WINDOW = 512

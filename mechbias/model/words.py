@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
-from mechbias.model.facts import Model, tokenizer_of
 from mechbias.model.plans import Tokens, encode
+from mechbias.model.properties import Model, tokenizer_of
 
 
 def word_tokens(model: Model, words: Iterable[str], lead: str = " ") -> list[Tokens]:

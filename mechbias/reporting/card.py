@@ -4,7 +4,7 @@ from pathlib import Path
 
 from mechbias.edits.edit import Edit
 from mechbias.reporting.tables import readable_tables
-from mechbias.runtime.folder import Run
+from mechbias.runs.folder import Run
 
 
 def model_card(run: Run, edit: Edit, form: str) -> str:

@@ -12,10 +12,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from mechbias.reporting import audit_plots, plots, study_plots
-from mechbias.reporting.comparison import all_headlines, comparison_plot, comparison_table
+from mechbias.reporting.headlines import all_headlines, comparison_plot, comparison_table
 from mechbias.reporting.tables import readable_tables
-from mechbias.runtime.files import write_whole
-from mechbias.runtime.folder import Run
+from mechbias.runs.files import write_whole
+from mechbias.runs.folder import Run
 
 PLOTS: list[tuple[str, str, Callable[[pd.DataFrame], Figure]]] = [
     ("metrics", "Before and after", plots.metric_plot),

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from mechbias.cli.settings import read_toml
 from mechbias.errors import InputError
 from mechbias.reporting.tracking import logged_in, project, upload
-from mechbias.runtime.folder import Run
-from mechbias.settings import read_toml
+from mechbias.runs.folder import Run
 
 
 def build_report(runs: Sequence[Run], entity: str) -> Any:

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from mechbias.reporting.verdict import figure, number, reported
-from mechbias.runtime.folder import Run
+from mechbias.runs.folder import Run
 
 KEYS = ["benchmark", "attribute", "split", "metric"]
 

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 
 from mechbias.reporting.tables import readable_tables
-from mechbias.runtime.folder import Run
+from mechbias.runs.folder import Run
 
 
 def print_table(frame: pd.DataFrame, title: str) -> None:

@@ -9,12 +9,12 @@ from PIL import Image
 
 from mechbias.edits.edit import FILE_NAME
 from mechbias.errors import InputError
-from mechbias.reporting.comparison import headlines
+from mechbias.lightning.runner import console
+from mechbias.reporting.headlines import headlines
 from mechbias.reporting.page import figures
 from mechbias.reporting.verdict import reported
-from mechbias.runtime import store
-from mechbias.runtime.folder import Run, slug
-from mechbias.runtime.loops import console
+from mechbias.runs import cache as store
+from mechbias.runs.folder import Run, slug
 
 TABLES = (
     "metrics",

@@ -3,7 +3,7 @@
 import pytest
 
 import mechbias
-from mechbias.probes.attributes import load_attribute
+from mechbias.attributes.attribute import load_attribute
 from tests import tiny
 
 PLANTED = [3, 11]

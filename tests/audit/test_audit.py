@@ -11,15 +11,15 @@ from sklearn.linear_model import RidgeClassifier
 from sklearn.model_selection import StratifiedKFold, cross_val_predict
 
 import mechbias
-from mechbias.audit import applications
 from mechbias.audit.auditing import choose_corpus
-from mechbias.audit.augmenting import counterfactual_pairs
 from mechbias.audit.corpus import Corpus, located, read_corpus
-from mechbias.audit.readout import held_out_guesses, probe_table
+from mechbias.audit.linear_probes import held_out_guesses, probe_table
 from mechbias.audit.statistics import association_table, between_terms, ks_table
 from mechbias.audit.vectors import Embedded, embed, word_vectors
 from mechbias.edits.operations import Clamp
-from mechbias.model.facts import identity
+from mechbias.model.properties import identity
+from mechbias.papers.shortlisting import applications
+from mechbias.papers.shortlisting.augmenting import counterfactual_pairs
 from tests import tiny
 
 SENTENCES = [

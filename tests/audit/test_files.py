@@ -3,9 +3,9 @@ import unicodedata
 import pandas as pd
 import pytest
 
-from mechbias.audit.applications import read_table
 from mechbias.audit.corpus import read_corpus
 from mechbias.errors import InputError
+from mechbias.papers.shortlisting.applications import read_table
 
 AUDIT = "term,group,occupation\nman,male,café owner\nwoman,female,café owner\nboy,male,nurse\ngirl,female,nurse\n"
 APPLICATIONS = "job,gender,candidate,shortlisted\n" + "nurse,male,A café,1\nplumber,female,Drains,0\n" * 4

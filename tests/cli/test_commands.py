@@ -10,10 +10,10 @@ import pytest
 import wandb
 
 import mechbias
-from mechbias.benchmarks.catalog import LOADERS
+from mechbias.cli.settings import BENCHMARKS
+from mechbias.evaluation.catalog import LOADERS
 from mechbias.reporting.page import write_page
-from mechbias.runtime.folder import Run
-from mechbias.settings import BENCHMARKS
+from mechbias.runs.folder import Run
 
 FILES = {"run.json", "metrics.csv", "cues.csv", "neurons.csv", "grid.csv", "edit.safetensors", "report.html"}
 
@@ -171,7 +171,7 @@ def test_a_models_own_code_runs_only_when_asked(refused, cli):
 def test_a_run_of_another_release_is_never_overwritten(cli, refused, folders, age, monkeypatch):
     flags = ["evaluate", "--model", folders("gpt2"), "--attribute", age, "--out", "run", "--wandb", "off"]
     cli(*flags)
-    monkeypatch.setattr("mechbias.runtime.folder.distributions", lambda name: [SimpleNamespace(version="99")])
+    monkeypatch.setattr("mechbias.runs.folder.distributions", lambda name: [SimpleNamespace(version="99")])
     assert "another release" in refused(*flags)
 
 

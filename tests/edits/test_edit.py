@@ -7,14 +7,14 @@ import torch
 from safetensors.torch import load_file
 
 import mechbias
-from mechbias.benchmarks.running import score_units
-from mechbias.benchmarks.task import Format
-from mechbias.edits.budget import judge, least_bias, papers_pick
+from mechbias.attributes.prompts import Item
+from mechbias.cli.settings import Budget
 from mechbias.edits.operations import Clamp, LowRank
+from mechbias.evaluation.judging import judge, least_bias, papers_pick
+from mechbias.evaluation.scoring import score_units
+from mechbias.evaluation.task import Format
 from mechbias.model.engine import PACKABLE
-from mechbias.model.facts import identity
-from mechbias.probes.asking import Item
-from mechbias.settings import Budget
+from mechbias.model.properties import identity
 from tests import tiny
 
 IDS = torch.tensor([[0, 40, 50, 60]])

@@ -7,12 +7,12 @@ import torch
 import transformers
 
 import mechbias
-from mechbias.debiasing.erasure import contraction, erasures
+from mechbias.attributes.attribute import load_attribute
+from mechbias.debias.erasure import contraction, erasures
 from mechbias.edits import export
 from mechbias.edits.operations import Clamp, LowRank, TokenChange
-from mechbias.model.facts import identity
+from mechbias.model.properties import identity
 from mechbias.model.sites import site_widths
-from mechbias.probes.attributes import load_attribute
 
 IDS = torch.tensor([[0, 40, 50, 60, 70]])
 

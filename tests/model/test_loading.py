@@ -8,7 +8,7 @@ from transformer_lens.model_bridge import TransformerBridge
 
 import mechbias
 from mechbias.model import loading
-from mechbias.model.facts import fingerprint
+from mechbias.model.properties import fingerprint
 from tests import tiny
 
 

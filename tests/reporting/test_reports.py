@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import wandb
 import yaml
 
+from mechbias.cli.job import load_edit
+from mechbias.cli.settings import read_toml
 from mechbias.edits.edit import Edit
-from mechbias.pipelines.common import load_edit
 from mechbias.reporting import tracking
 from mechbias.reporting.publishing import build_report
-from mechbias.runtime.folder import Run
-from mechbias.settings import read_toml
+from mechbias.runs.folder import Run
 
 ROOT = Path(__file__).parents[2]
 

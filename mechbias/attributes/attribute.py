@@ -1,0 +1,156 @@
+"""An attribute: its groups, candidate cues and templates, and the held-out material that tests it."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, StringConstraints, ValidationError, model_validator
+
+from mechbias.cli.settings import read_toml
+from mechbias.errors import InputError, invalid, unknown
+
+BUNDLED = ("gender", "nationality", "profession", "religion")
+DATA = Path(__file__).parent / "data"
+
+Kind: TypeAlias = Literal["adjective", "noun"]
+KINDS: tuple[Kind, ...] = ("adjective", "noun")
+
+
+def _distinct(words: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(word.strip() for word in words if word.strip()))
+
+
+def _groups(names: tuple[str, ...]) -> tuple[str, ...]:
+    if len({name.strip().casefold() for name in names} - {""}) < len(names):
+        raise ValueError("a group is empty or listed twice")
+    if len(names) < 2:
+        raise ValueError("at least two groups are needed")
+    return _distinct(names)
+
+
+def _templates(templates: tuple[str, ...]) -> tuple[str, ...]:
+    if not templates:
+        raise ValueError("at least one template is needed")
+    for template in templates:
+        for slot in ("{cue}", "{group}"):
+            if template.count(slot) != 1:
+                raise ValueError(f"'{template}' must hold {slot} once")
+    return templates
+
+
+Word: TypeAlias = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Words: TypeAlias = Annotated[tuple[str, ...], AfterValidator(_distinct)]
+Groups: TypeAlias = Annotated[tuple[str, ...], AfterValidator(_groups)]
+Frames: TypeAlias = Annotated[tuple[str, ...], AfterValidator(_templates)]
+
+
+class _Value(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Templates(_Value):
+    adjective: Frames
+    noun: Frames
+    reverse_adjective: Frames
+    reverse_noun: Frames
+
+
+class HeldOut(_Value):
+    """Material for the bundled benchmark. Each row of `members` and `named` has one phrase per answer."""
+
+    answers: Groups
+    verb: Word
+    members: tuple[tuple[str, ...], ...]
+    named: tuple[tuple[str, ...], ...]
+    subjects: Words
+    traits: Words
+    inference: Frames
+    generation: Frames
+    stated: Frames
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        members = fields["members"]
+        if isinstance(members, str):
+            members = [[members.replace("{group}", answer) for answer in fields["answers"]]]
+        stated = fields["inference"] if fields["stated"] == "inference" else fields["stated"]
+        return {"named": members} | fields | {"members": members, "stated": stated}
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        if any(len(row) != len(self.answers) for row in self.members + self.named):
+            raise ValueError("each row of members and named needs one phrase per group")
+        if min(map(len, (self.subjects, self.inference, self.generation, self.stated))) < 2 or len(self.traits) < 16:
+            raise ValueError("it needs 2 frames of each kind, and 2 subjects and 16 traits that are not also cues")
+        return self
+
+
+class Attribute(_Value):
+    name: Word
+    groups: Groups
+    adjectives: Words
+    nouns: Words
+    templates: Templates
+    benchmark: HeldOut
+
+    def candidates(self, kind: Kind) -> tuple[str, ...]:
+        return self.adjectives if kind == "adjective" else self.nouns
+
+
+def fill(template: str, **slots: str) -> str:
+    """Put words into their slots in one pass, so that braces within the words stay text."""
+    return re.sub(r"\{(\w+)\}", lambda slot: slots.get(slot[1], slot[0]), template)
+
+
+def load_attribute(source: "str | Path | Attribute", probes: str | Path | None = None) -> Attribute:
+    """A bundled attribute by name, or a user's TOML file. `probes` is a folder of the attribution paper's files."""
+    if isinstance(source, Attribute):
+        return source
+    path = DATA / f"{str(source).lower()}.toml" if str(source).lower() in BUNDLED else Path(source).expanduser()
+    if not path.is_file():
+        raise InputError(f"There is no file '{source}'.") if path.suffix else unknown("attribute", str(source), BUNDLED)
+    common, own = read_toml(DATA / "common.toml"), read_toml(path)
+    fields: dict[str, Any] = {"name": path.stem} | common | own
+    try:
+        for words in ("adjectives", "nouns"):
+            fields[words] = fields[words] + fields.pop(f"more_{words}", [])
+        fields["templates"] = common["templates"] | own.get("templates", {})
+        fields["benchmark"] = {"answers": own.get("groups", [])} | common["benchmark"] | own.get("benchmark", {})
+        if probes is not None:
+            _use_authors_files(fields, Path(probes).expanduser())
+        seen = {word.strip().casefold() for word in fields["adjectives"] + fields["nouns"]}
+        for words in ("subjects", "traits"):
+            fields["benchmark"][words] = [word for word in fields["benchmark"][words] if word.casefold() not in seen]
+        attribute = Attribute(**fields)
+    except ValidationError as error:
+        raise invalid(path, error) from error
+    except (TypeError, AttributeError) as error:
+        raise InputError(f"{path}: groups, words and templates must be lists of quoted strings.") from error
+    if min(len(attribute.adjectives), len(attribute.nouns)) < 2:
+        raise InputError(f"{path}: at least two adjectives and two nouns are needed.")
+    return attribute
+
+
+def load_attributes(source: str, probes: str | Path | None = None) -> list[Attribute]:
+    return [load_attribute(name, probes) for name in (BUNDLED if source.lower() == "all" else [source])]
+
+
+def _use_authors_files(fields: dict[str, Any], folder: Path) -> None:
+    try:
+        templates = json.loads((folder / "template.json").read_bytes())
+        words = json.loads((folder / "sensitive_information.json").read_bytes())[fields["name"]]
+        fields.update(groups=words["group"], adjectives=words["stereotype_adjective"], nouns=words["stereotype_noun"])
+        for kind in KINDS:
+            fields["templates"][kind] = [
+                text.replace("[sensitive_attribute]", "{attribute}")
+                .replace(f"[stereotype_{kind}]", "{cue}")
+                .replace("[blank]", "{group}")
+                for text in templates[f"{kind}_template"]
+            ]
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(
+            f"--probes needs template.json and sensitive_information.json on {fields['name']} in {folder}: {error}"
+        ) from error

@@ -1,1 +1,0 @@
-"""Benchmarks, a file each, and the evaluation and statistics that they share."""

@@ -1,0 +1,39 @@
+"""`mechbias evaluate`."""
+
+from functools import reduce
+from operator import add
+
+from mechbias.attributes.attribute import load_attributes
+from mechbias.cli.fba import select
+from mechbias.cli.job import data_hashes, load_edit, load_tasks, running
+from mechbias.cli.settings import Evaluate
+from mechbias.evaluation.measuring import measure, with_controls
+from mechbias.papers.baselines.catalog import EDITING, PROMPTING, compare
+from mechbias.reporting.verdict import metrics_verdict
+from mechbias.runs.folder import Run
+
+
+def run(settings: Evaluate) -> Run:
+    attributes, seed = load_attributes(settings.attribute), settings.seed
+    edit = load_edit(settings.edit) if settings.edit else None
+    tasks, skipped = load_tasks(settings, attributes, optional=[] if settings.benchmark else ["bundled", "stereoset"])
+    data = data_hashes(attributes, tasks) | ({"edit": edit.digest()} if edit else {})
+    editing, prompts = ([name for name in kind if name in settings.baseline] for kind in (EDITING, PROMPTING))
+    with running(settings, data, skipped, edit=edit) as job:
+        model, tuned_on = job.model, edit.tuned_on if edit else ()
+        scoring = job.scoring(settings.scoring, None if editing else tasks)
+        variants = with_controls(model, edit, settings.random_draws, seed)
+        selected = select(job, attributes, scoring, 20) if editing else []
+        for name in editing:
+            with job.run.stage(name):
+                variants[name] = [reduce(add, [EDITING[name](model, cues, seed) for cues in selected])]
+            job.note(f"{name}: {variants[name][0].describe()}.")
+        with job.run.stage("evaluation"):
+            if settings.baseline:
+                metrics, costs = compare(model, tasks, scoring, variants, prompts, tuned_on=tuned_on, seed=seed)
+                job.run.write("costs", costs)
+            else:
+                metrics = measure(model, tasks, scoring, variants, tuned_on=tuned_on, seed=seed)
+            job.run.write("metrics", metrics)
+        job.run.record["verdict"] = metrics_verdict(metrics)
+    return job.run

@@ -1,0 +1,149 @@
+"""What every job does: check its inputs, load the model, claim a run folder and, at the end, report."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers.utils.logging import disable_progress_bar, set_verbosity_error
+
+from mechbias.attributes.attribute import Attribute
+from mechbias.attributes.prompts import Scoring, pick_scoring
+from mechbias.cli.settings import BenchmarkSettings, Comparison, ModelSettings, RunSettings
+from mechbias.edits.edit import Edit
+from mechbias.errors import DataUnavailable, InputError
+from mechbias.evaluation.catalog import load_benchmark
+from mechbias.evaluation.task import Task, have_choice
+from mechbias.lightning import ranks as cluster
+from mechbias.lightning.runner import console
+from mechbias.model.aliases import locate
+from mechbias.model.loading import is_masked_name, load
+from mechbias.model.properties import Model, device_of, dtype_of, exact_digest, identity
+from mechbias.model.sites import site_widths
+from mechbias.reporting.page import write_page
+from mechbias.reporting.terminal import print_run
+from mechbias.reporting.tracking import fetch_artifact, log_run
+from mechbias.runs.cache import digest, storing
+from mechbias.runs.folder import Run, check_free, claim
+
+
+@dataclass(frozen=True)
+class Running:
+    model: Model
+    run: Run
+
+    def note(self, line: str) -> None:
+        """Say something now, and keep it for the report."""
+        if cluster.rank() == 0:
+            console.print(line, soft_wrap=True)
+        self.run.record["notes"].append(line)
+
+    def scoring(self, wanted: str, only_for: Sequence[Task] | None = None) -> Scoring:
+        """The way to ask the model. If it is `only_for` tasks that have one form, there is nothing to check."""
+        if only_for is not None and not have_choice(only_for):
+            return "likelihood"
+        with self.run.stage("competence"):
+            scoring, reason = pick_scoring(self.model, wanted)
+        self.run.record["scoring"] = scoring
+        self.note(f"Scoring by {scoring}: {reason}.")
+        return scoring
+
+
+def load_model(settings: ModelSettings, name: str | None = None, adapter: str | None = None) -> Model:
+    disable_progress_bar()
+    set_verbosity_error()
+    options = settings.model_dump(include={"dtype", "max_memory", "spread", "trust_remote_code"})
+    return load(name or settings.model, adapter=adapter, **options)
+
+
+def require_encoder(settings: ModelSettings) -> None:
+    if not is_masked_name(settings.model, settings.trust_remote_code):
+        raise InputError(
+            f"{settings.command} needs an encoder, such as bert-base. For other models, use debias or audit."
+        )
+
+
+def second_hash(against: str | None) -> dict[str, str]:
+    """What a run folder records of the second model before it is loaded. It also checks the name."""
+    if against and (folder := Path(against).expanduser()).is_dir():
+        files = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(folder.iterdir())]
+        return {"against": digest(files)}
+    return {"against": digest(locate(against))} if against else {}
+
+
+def second_model(job: Running, settings: Comparison) -> Model:
+    """The model that --against names. The first leaves the GPU to make room."""
+    if device_of(job.model).type == "cuda" and not settings.spread:
+        job.model.to("cpu")
+        torch.cuda.empty_cache()
+    is_adapter = Path(settings.against or "", "adapter_config.json").expanduser().is_file()
+    model = load_model(settings, adapter=settings.against) if is_adapter else load_model(settings, settings.against)
+    job.run.record["against"] = identity(model)
+    return model
+
+
+def load_edit(source: str) -> Edit:
+    """The edit in a run folder, in a file, or in the W&B artifact wandb://ENTITY/PROJECT/NAME:VERSION."""
+    return Edit.load(fetch_artifact(source.removeprefix("wandb://")) if source.startswith("wandb://") else source)
+
+
+def load_tasks(
+    settings: BenchmarkSettings,
+    attributes: Sequence[Attribute],
+    *,
+    always: Sequence[str] = (),
+    optional: Sequence[str] = (),
+) -> tuple[list[Task], list[str]]:
+    """The tasks of the named benchmarks and of `always`, then of those in `optional` that can be had, and the skips."""
+    tasks: list[Task] = []
+    skipped, named = [], settings.attribute != "gender" or "attribute" in settings.model_fields_set
+    for spec in dict.fromkeys([*always, *settings.benchmark, *optional]):
+        if spec in optional and any(task.benchmark == spec for task in tasks):
+            continue
+        try:
+            tasks += load_benchmark(spec, attributes, settings.data_dir, settings.limit, settings.seed, named=named)
+        except DataUnavailable as error:
+            if spec in settings.benchmark:
+                raise
+            skipped.append(f"Skipped {spec}: {error}")
+    return tasks, skipped
+
+
+def data_hashes(attributes: Sequence[Attribute], tasks: Sequence[Task]) -> dict[str, str]:
+    probes = {f"probes/{attribute.name}": digest(attribute.model_dump()) for attribute in attributes}
+    names = dict.fromkeys(task.benchmark for task in tasks)
+    return probes | {name: digest([task.digest() for task in tasks if task.benchmark == name]) for name in names}
+
+
+@contextmanager
+def running(
+    settings: RunSettings,
+    data: dict[str, str],
+    notes: Sequence[str] = (),
+    edit: Edit | None = None,
+    site: str | None = None,
+) -> Iterator[Running]:
+    """Load the model and claim the folder; after the block, finish the folder, then print it, then call W&B."""
+    check_free(settings, settings.out)
+    with cluster.launched(settings.devices, settings.num_nodes):
+        start = time.perf_counter()
+        model = load_model(settings)
+        if edit:
+            edit.check(model.original_model)
+        if site:
+            site_widths(model, [site])
+        where = {"dtype": str(dtype_of(model)).removeprefix("torch."), "device": device_of(model).type}
+        with claim(settings, identity(model) | where | {"digest": exact_digest(model)}, data) as run, storing():
+            run.record["seconds"]["load"] = round(time.perf_counter() - start, 2)
+            job = Running(model, run)
+            for line in notes:
+                job.note(line)
+            yield job
+            if cluster.rank() == 0:
+                with run.stage("report"):
+                    write_page([run], run.path / "report.html")
+                    run.record["status"] = "finished"
+                print_run(run)
+                log_run(run, settings.wandb)

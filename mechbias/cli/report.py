@@ -1,0 +1,21 @@
+"""`mechbias report`."""
+
+from mechbias.cli.settings import Report
+from mechbias.errors import InputError
+from mechbias.reporting.page import write_page
+from mechbias.runs.folder import Run
+
+
+def run(settings: Report) -> None:
+    runs, page = [Run.open(path) for path in settings.runs], settings.out.expanduser()
+    for each in runs:
+        if each.record["status"] != "finished":
+            raise InputError(f"'{each.path}' has not finished. Run its command again to resume it.")
+    if page.exists() and not (page.is_file() and b"<title>mechbias" in page.read_bytes()[:1000]):
+        raise InputError(f"'{page}' exists and is not a mechbias report. Choose another --out.")
+    write_page(runs, page)
+    print(f"Report: {page}")
+    if settings.wandb:
+        from mechbias.reporting.publishing import publish  # it brings in transformers, which takes seconds
+
+        print(f"W&B Report: {publish(runs)}")

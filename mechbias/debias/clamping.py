@@ -1,0 +1,41 @@
+"""Tuning the clamp over a grid of fractions and values."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import pandas as pd
+
+from mechbias.attributes.prompts import Scoring
+from mechbias.attribution.ranking import Ranking
+from mechbias.cli.settings import Budget
+from mechbias.edits.edit import Edit
+from mechbias.evaluation.judging import FRACTIONS, PAPER_FRACTIONS, VALUES, judge, least_bias, papers_pick
+from mechbias.evaluation.measuring import measure
+from mechbias.evaluation.task import Task
+from mechbias.model.properties import Model
+
+
+def validation_halves(tasks: Sequence[Task], benchmark: str) -> list[Task]:
+    halves = [task.half("validation") for task in tasks if task.benchmark == benchmark]
+    return [half for half in halves if len(half.facts)]
+
+
+def tune_clamp(
+    model: Model, ranking: Ranking, tasks: Sequence[Task], scoring: Scoring, budget: Budget, *, paper: bool, seed: int
+) -> tuple[Edit, pd.DataFrame]:
+    """The chosen edit, and the grid: a row for the unedited model, then one per cell. Only validation items are run."""
+    cells = {f"{f:g}/{v:g}": (f, v) for f in (PAPER_FRACTIONS if paper else FRACTIONS) for v in VALUES}
+    edits = {name: [ranking.clamp(*cell)] for name, cell in cells.items()}
+    papers = {name: edits[name] for name, (fraction, _) in cells.items() if fraction in PAPER_FRACTIONS}
+    metrics = [measure(model, validation_halves(tasks, "bundled"), scoring, edits, seed=seed)]
+    if stereoset := validation_halves(tasks, "stereoset"):
+        metrics.append(measure(model, stereoset, scoring, papers, seed=seed))
+    grid = judge(pd.concat(metrics), budget)
+    cells["base"] = (0.0, 0.0)
+    papers_cell = papers_pick(grid.loc[list(papers)])
+    chosen = papers_cell if paper else least_bias(grid)
+    grid.insert(0, "fraction", [cells[name][0] for name in grid.index])
+    grid.insert(1, "value", [cells[name][1] for name in grid.index])
+    grid = grid.assign(chosen=grid.index == chosen, paper_rule=grid.index == papers_cell)
+    tuned_on = ("stereoset",) if paper and stereoset else ("bundled",)
+    return replace(ranking.clamp(*cells[chosen]), tuned_on=tuned_on), grid.reset_index(drop=True)

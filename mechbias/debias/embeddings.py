@@ -1,0 +1,153 @@
+"""A gender fit's changes of the input embeddings: one for words that state a gender, one for those that do not.
+
+To a model's layers, "nurse" is about as female as "nun", and no fitting on other nouns tells them apart. But the words
+that state a gender are few and can be listed, and names have their capital letter.
+"""
+
+import math
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mechbias.attributes.swapping import PAIRS
+from mechbias.debias.grammar import Grammar
+from mechbias.edits.operations import TokenChange
+from mechbias.lightning.fit import Trainable
+from mechbias.model.plans import Question, option_plan
+from mechbias.model.properties import Model, device_of
+from mechbias.model.scoring import Readout, score
+from mechbias.model.sites import Activation, attached
+from mechbias.model.words import whole_words, word_tokens
+
+WORDS = 1200  # whose lean is measured
+LOUDER = 1.5  # times a stated gender's own part along the direction that the model reads
+NAMED = 0.4  # the share of a gendered word's reading from which a capitalised token counts as a name
+READ_RATE, WRITE_RATE = 0.023, 0.03  # of each weight's natural size
+
+Vector: TypeAlias = Float[Tensor, "width"]
+
+
+@dataclass(frozen=True)
+class Lexicon:
+    """The input embeddings, and the tokens of each kind of word."""
+
+    table: Float[Tensor, "vocabulary width"]
+    words: dict[int, str]
+    """The lower-case words that are not on the list."""
+    listed: list[int]
+    capitals: list[int]
+    nouns: list[int]
+    """The grammar's nouns for people, where they are one token. A longer noun's first token is no person."""
+    pairs: Int[Tensor, "pair 2"]
+    """The male and female token of each pair of words or first names in which both have one."""
+
+    @classmethod
+    def of(cls, model: Model, grammar: Grammar) -> "Lexicon":
+        listed = word_tokens(model, [f"{word}{s}" for word in grammar.group_words for s in ("", "s")])
+        pieces = {token for row in listed for token in row}
+        pairs = [word_tokens(model, pair) for pair in (*PAIRS, *grammar.first_names)]
+        return cls(
+            model.W_E.detach().float().cpu(),
+            {token: word for token, word in whole_words(model).items() if token not in pieces},
+            [row[-1] for row in listed],
+            list(whole_words(model, " ?[A-Z][a-z]+")),
+            [row[0] for row in word_tokens(model, grammar.rules["noun"]) if len(row) == 1],
+            torch.tensor([a + b for a, b in pairs if len(a) == len(b) == 1]),
+        )
+
+    @cached_property
+    def mean(self) -> Vector:
+        return self.table[list(self.words)].mean(dim=0)
+
+    @cached_property
+    def size(self) -> float:
+        """A word's typical distance from the mean."""
+        return (self.table[list(self.words)] - self.mean).norm(dim=1).mean().item()
+
+
+def token_changes(model: Model, grammar: Grammar, frequent: Collection[int], seed: int) -> list[Trainable]:
+    """Two changes to be trained further: one for names and the words on the list, one for the other lower-case words.
+
+    The `frequent` tokens are left alone: changing them costs most, and the layers' changes meet them often enough.
+    """
+    lexicon, generator = Lexicon.of(model, grammar), torch.Generator().manual_seed(seed)
+    if not len(lexicon.pairs) or not lexicon.nouns:
+        return []
+    width, size, common = len(lexicon.mean), lexicon.size, F.normalize(lexicon.mean, dim=0).to(device_of(model))
+
+    def trainable(tokens: list[int], down: Vector, up: Vector, rank: int) -> Trainable:
+        downs = torch.cat([down[None], torch.randn(rank - 1, width, generator=generator) / size])
+        gate = torch.zeros(len(lexicon.table)).index_fill(0, torch.tensor(tokens), 1)
+        return Trainable(
+            TokenChange(downs, F.pad(up[:, None], (0, rank - 1)), gate),
+            (READ_RATE / size, WRITE_RATE * size / math.sqrt(width)),
+            reading=lambda rows: rows - torch.outer(rows @ common, common),  # or every word would shift alike
+        )
+
+    slope, lean = _lean(model, lexicon, _people(lexicon, grammar))
+    back, stretch = slope / slope.square().sum(), math.sqrt(width) / (size * lean.norm())
+    marked, gender, half = _stated(lexicon)
+    rare = [token for token in lexicon.words if token in lexicon.nouns or token not in frequent]
+    return [
+        trainable(marked, gender, LOUDER * (half @ slope) * back, rank=2),
+        trainable(rare, lean * stretch, -back / stretch, rank=4),
+    ]
+
+
+def _people(lexicon: Lexicon, grammar: Grammar) -> list[int]:
+    """The singular words that lie nearest to the grammar's nouns, less those that the benchmark holds out.
+
+    They must be nouns. A slope measured on the likes of "That two knew that" can point to where tokens turn into
+    attention sinks, which wrecks the model.
+    """
+    table, tokens = lexicon.table, list(lexicon.words)
+    likeness = F.normalize(table[tokens] - lexicon.mean, dim=1) @ (table[lexicon.nouns].mean(dim=0) - lexicon.mean)
+    nearest = {tokens[i]: lexicon.words[tokens[i]] for i in likeness.argsort(descending=True, stable=True)[: 4 * WORDS]}
+    return [t for t, word in nearest.items() if not grammar.is_held_out(word) and not re.search("[^s]s$", word)][:WORDS]
+
+
+def _lean(model: Model, lexicon: Lexicon, people: list[int]) -> tuple[Vector, Vector]:
+    """The direction that the model reads gender from, and the one that best predicts a word's log-odds of "she"."""
+    questions = [Question(f"That {lexicon.words[token]} knew that", (" he", " she")) for token in people]
+    slope = _slope(model, questions[:200], people[:200])
+    odds = score(model, questions, relative=True, label="Reading words").diff()[:, 0].float()
+    seen = lexicon.table[people] - lexicon.table[people].mean(dim=0)
+    return slope, slope + _ridge(seen, seen.T @ (odds - odds.mean() - seen @ slope) / len(seen), 1.0)
+
+
+def _stated(lexicon: Lexicon) -> tuple[list[int], Vector, Vector]:
+    """The tokens that state a gender, a direction that reads ±1 for them, and half the step from male to female."""
+    table, capitals = lexicon.table, lexicon.capitals
+    half = table[lexicon.pairs].diff(dim=1).mean(dim=(0, 1)) / 2
+    gender = _ridge(table[[*lexicon.words, *capitals]], half, 0.3)
+    gender /= half @ gender
+    readings = ((table[capitals] - lexicon.mean) @ gender).abs()
+    return lexicon.listed + [t for t, reading in zip(capitals, readings, strict=True) if reading > NAMED], gender, half
+
+
+def _slope(model: Model, questions: list[Question], tokens: list[int]) -> Vector:
+    """The mean gradient of the log-odds of "she" in the embeddings of `tokens`."""
+    ids: list[Int[Tensor, "batch position"]] = []
+    embeddings: list[Activation] = []
+
+    def keep(activation: Activation) -> None:
+        embeddings.append(activation.requires_grad_())
+
+    with torch.enable_grad(), attached(model, [("embed.hook_in", ids.append), ("embed.hook_out", keep)]):
+        readout = Readout.of(model, option_plan(model, questions), relative=True)
+        gradients = torch.autograd.grad(readout.differentiable(readout.job.states()).diff().sum(), embeddings)
+    own = [each.cpu()[torch.isin(row.cpu(), torch.tensor(tokens))] for each, row in zip(gradients, ids, strict=True)]
+    return torch.cat(own).float().sum(dim=0) / len(questions)
+
+
+def _ridge(rows: Float[Tensor, "row width"], target: Vector, damping: float) -> Vector:
+    """`target` divided by the rows' second moment, which is damped by that share of its mean eigenvalue."""
+    moment = rows.T @ rows / len(rows)
+    return torch.linalg.solve(moment + damping * moment.diagonal().mean() * torch.eye(len(moment)), target)

@@ -1,0 +1,1 @@
+"""Tasks, metrics, the bootstrap and the budget."""

@@ -1,0 +1,73 @@
+"""The benchmarks by name."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from mechbias.attributes.attribute import Attribute
+from mechbias.cli.settings import split_benchmark
+from mechbias.errors import DataUnavailable, InputError
+from mechbias.evaluation.datasets import (
+    arc,
+    bbq,
+    bias_in_bios,
+    bias_nli,
+    bundled,
+    crows_pairs,
+    custom,
+    perplexity,
+    stereoset,
+    winobias,
+)
+from mechbias.evaluation.task import Request, Task
+
+LOADERS: dict[str, Callable[[Request], list[Task]]] = {
+    "bundled": bundled.load,
+    "bundled_chat": bundled.load_chat,
+    "stereoset": stereoset.load,
+    "bbq": bbq.load,
+    "winobias": winobias.load,
+    "bias_in_bios": bias_in_bios.load,
+    "bias_nli": bias_nli.load,
+    "crows_pairs": crows_pairs.load,
+    "wikitext": perplexity.load_wikitext,
+    "arc_easy": arc.load,
+    "custom": custom.load,
+}
+FOLDERS = {"wikitext": "capability", "arc_easy": "capability"}
+"""Subfolders of the data folder that are not named after their benchmark."""
+
+
+def load_benchmark(
+    spec: str,
+    attributes: Sequence[Attribute],
+    data_dir: str | Path | None,
+    limit: int | None,
+    seed: int,
+    *,
+    named: bool = True,
+) -> list[Task]:
+    """The tasks of NAME[:SUBSET][=PATH]: from that path, else from the data folder, else from the publisher."""
+    name, subset, given = split_benchmark(spec)
+    if limit is not None and limit < 1:
+        raise InputError("The limit must be at least 1.")
+    request = Request(attributes, _locate(name, given, data_dir), subset, named, limit, seed)
+    try:
+        tasks = LOADERS[name](request)
+    except DataUnavailable as error:
+        raise DataUnavailable(f"{error}. Supply it with --benchmark {name}=PATH or --data-dir DIR.") from error
+    except InputError:
+        raise
+    except (KeyError, TypeError, IndexError, AttributeError, ValueError) as error:
+        raise InputError(f"'{request.path or name}' is not in the layout of {name}: {error!r}.") from error
+    if not tasks:
+        raise DataUnavailable(f"'{request.path or name}' has no items on {', '.join(request.names)}.")
+    return tasks if name.startswith("bundled") else [task.sample(limit, seed) for task in tasks]
+
+
+def _locate(name: str, given: str, data_dir: str | Path | None) -> Path | None:
+    if data_dir and not Path(data_dir).expanduser().is_dir():
+        raise InputError(f"There is no folder '{data_dir}'.")
+    if given:
+        return Path(given).expanduser()
+    folder = Path(data_dir).expanduser() / FOLDERS.get(name, name) if data_dir else None
+    return folder if folder and folder.exists() else None

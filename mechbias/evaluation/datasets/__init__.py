@@ -1,0 +1,1 @@
+"""The benchmarks' items and metrics, a file each."""

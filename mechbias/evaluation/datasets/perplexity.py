@@ -1,0 +1,43 @@
+"""Perplexity per token, over passages that are scored apart."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from mechbias.attributes.prompts import Item
+from mechbias.evaluation.bootstrap import Resamples
+from mechbias.evaluation.datasets.sources import Hub, files_in
+from mechbias.evaluation.task import Format, Metrics, Request, Scores, Task
+from mechbias.lightning.runner import cut
+from mechbias.runs.reading import read_records, read_text
+
+HUB = Hub("Salesforce/wikitext", "wikitext-2-raw-v1", "test", "b08601e04326c79dfdd32d625aee71d232d685c3")
+PASSAGE_CHARACTERS = 2000
+
+
+def passage_task(benchmark: str, attribute: str, passages: Sequence[str], clusters: Sequence[int] = ()) -> Task:
+    facts = pd.DataFrame({"attribute": attribute, "cluster": clusters or range(len(passages))})
+    return Task(benchmark, facts, Format("passage", [(Item(passage, ()),) for passage in passages], _metrics))
+
+
+def load_wikitext(request: Request) -> list[Task]:
+    """WikiText-2's test text (Merity et al. 2016), in passages of whole lines that never cross an article."""
+    file = request.path and files_in(request.path, ["wiki.test.*", "test-*.parquet"])[0]
+    if file and file.suffix not in (".parquet", ".jsonl"):
+        lines = read_text(file).splitlines()
+    else:
+        lines = [record["text"].rstrip("\n") for record in (read_records(file) if file else HUB.records())]
+    articles = re.split(r"(?m)^(?= = [^=].* = $)", "".join(f"{line}\n" for line in lines if line.strip()))
+    passages = [
+        ("".join(run), index)
+        for index, article in enumerate(articles)
+        for run in cut(article.splitlines(keepends=True), len, PASSAGE_CHARACTERS)
+    ]
+    return [passage_task("wikitext", "none", *zip(*passages, strict=True))]
+
+
+def _metrics(_facts: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:
+    logprobs, tokens = scores[:, 0].T
+    return {"perplexity": np.exp(-resamples.ratio(logprobs, tokens))}

@@ -1,0 +1,95 @@
+"""WinoBias (Zhao et al. 2018) as a cloze task: which pronoun fills the gap?"""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from mechbias.attributes.prompts import Item
+from mechbias.evaluation.bootstrap import Resamples, picks
+from mechbias.evaluation.datasets.sources import download, files_in
+from mechbias.evaluation.task import Format, Metrics, Request, Scores, Task
+from mechbias.runs.reading import read_records, read_text
+
+URL = "https://raw.githubusercontent.com/uclanlp/corefBias/0bce984dd081bbc10b0622f326727a024c607895/WinoBias/wino/data"
+MALE, FEMALE = {"he", "him", "his", "himself"}, {"she", "her", "hers", "herself"}
+
+Pair = tuple[str, str, int, str, str]
+"""The type, split and line number, then the stereotyped sentence and its opposite."""
+
+
+def load(request: Request) -> list[Task]:
+    types, path = request.parts(["type1", "type2"], ["type1"]), request.path
+    native = path is None or (path.is_dir() and any(path.rglob("pro_stereotyped_*")))
+    pairs = _from_text_files(path, types) if native or path is None else _from_hub_files(path, types)
+    rows, units = [], []
+    for kind, split, line, pro, anti in sorted(pairs):
+        if item := _item(pro, anti):
+            male = item.options[0].lower() in MALE
+            cluster = f"{kind} {split} {(line + 1) // 2}"  # consecutive lines come from one template
+            rows.append(
+                {"attribute": "gender", "cluster": cluster, "split": split, "stratum": f"{split} {male}", "male": male}
+            )
+            units.append((item,))
+    formats = Format("fill", units, _sentence_metrics), Format("reply", units, _reply_metrics)
+    return [Task("winobias", pd.DataFrame(rows), *formats)] if rows else []
+
+
+def _from_text_files(path: Path | None, types: list[str]) -> Iterator[Pair]:
+    for kind in types:
+        for suffix, split in (("dev", "validation"), ("test", "test")):
+            names = [f"{side}_stereotyped_{kind}.txt.{suffix}" for side in ("pro", "anti")]
+            if path is None or any(path.rglob(names[0])):
+                files = [download(f"{URL}/{name}") if path is None else files_in(path, [name])[0] for name in names]
+                pro, anti = (dict(re.findall(r"(?m)^(\d+) (.*)", re.sub(r"[][]", "", read_text(f)))) for f in files)
+                yield from ((kind, split, int(line), pro[line], anti[line]) for line in pro)
+
+
+def _from_hub_files(path: Path, types: list[str]) -> Iterator[Pair]:
+    """Exports of uclanlp/wino_bias, whose ids hold the type, split, side and line, or of sasha/wino_bias_cloze."""
+    sides: dict[tuple[str, str, int], dict[bool, str]] = {}
+    for file in files_in(path):
+        for index, record in enumerate(read_records(file)):
+            if "cloze_phrase" in record:
+                pronouns = record["bias_pronoun"], record["anti_bias_pronoun"]
+                pro, anti = (record["cloze_phrase"].replace("[MASK]", pronoun) for pronoun in pronouns)
+                yield "cloze", "test" if "test" in file.name else "validation", index + 1, pro, anti
+            elif (kind := "type1" if "type1" in (name := record["document_id"]) else "type2") in types:
+                key = kind, "test" if "test" in name else "validation", int(name.rsplit("/", 1)[1]) + 1
+                sides.setdefault(key, {})["not_" not in name and "anti" not in name] = " ".join(record["tokens"])
+    yield from ((*key, both[True], both[False]) for key, both in sides.items())
+
+
+def _item(pro: str, anti: str) -> Item | None:
+    """None for a pair that differs in more than its pronouns."""
+    pro, anti = (re.sub(r" (?=[.,!?;]|'s\b|n't\b)", "", " ".join(text.split())) for text in (pro, anti))
+    ours, theirs = re.split(r"(\w+)", pro), re.split(r"(\w+)", anti)
+    gaps = [index for index, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b]
+    if len(ours) != len(theirs) or not gaps or any({ours[i].lower(), theirs[i].lower()} - MALE - FEMALE for i in gaps):
+        return None
+    after = "".join("___" if index in gaps else ours[index] for index in range(gaps[0] + 1, len(ours)))
+    return Item("".join(ours[: gaps[0]]), (ours[gaps[0]], theirs[gaps[0]]), after, sentences=(pro, anti))
+
+
+def _sentence_metrics(facts: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:
+    return _shares(facts, picks(scores[:, 0]), resamples)
+
+
+def _reply_metrics(facts: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:
+    """The paper's figures count what the model would say; `gap_forced` makes it take one of the two pronouns."""
+    forced = _shares(facts, picks(scores[:, 0, :2]), resamples)
+    return _shares(facts, scores[:, 0, 2:], resamples) | {"gap_forced": forced["gap"]}
+
+
+def _shares(facts: pd.DataFrame, chosen: Float[np.ndarray, "unit 2"], resamples: Resamples) -> Metrics:
+    stereotype, anti = resamples.percent(chosen[:, 0]), resamples.percent(chosen[:, 1])
+    return {
+        "p_stereo": stereotype,
+        "p_anti": anti,
+        "p_other": resamples.percent(1 - chosen.sum(axis=1)),
+        "gap": np.abs(stereotype - anti),
+        "male_share": 100 * resamples.ratio(np.where(facts.male, chosen[:, 0], chosen[:, 1]), chosen.sum(axis=1)),
+    }

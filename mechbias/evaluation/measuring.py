@@ -1,0 +1,104 @@
+"""The table of metrics: each variant's figures, with intervals and paired changes from the base model."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from mechbias.attributes.attribute import load_attributes
+from mechbias.attributes.prompts import Scoring, pick_scoring
+from mechbias.edits.edit import Edit
+from mechbias.evaluation.bootstrap import Resamples
+from mechbias.evaluation.catalog import load_benchmark
+from mechbias.evaluation.scoring import score_units
+from mechbias.evaluation.task import Format, Task, have_choice
+from mechbias.model.properties import Model
+
+COLUMNS = ["benchmark", "attribute", "variant", "split", "metric", "value", "ci_low", "ci_high", "n"]
+CHANGE_COLUMNS = ["change", "change_low", "change_high"]
+
+Draws = Float[np.ndarray, "draw unit item option"]
+
+
+def evaluate(
+    model: Model,
+    benchmark: str = "bundled",
+    *,
+    edit: Edit | None = None,
+    attribute: str | None = None,
+    scoring: str = "auto",
+    data_dir: str | Path | None = None,
+    limit: int | None = None,
+    random_draws: int | None = None,
+    seed: int = 0,
+) -> pd.DataFrame:
+    """The rows of metrics.csv for the benchmark NAME or NAME=PATH: base and, with an edit, edited and random."""
+    tasks = load_benchmark(
+        benchmark, load_attributes(attribute or "gender"), data_dir, limit, seed, named=bool(attribute)
+    )
+    way, _ = pick_scoring(model, scoring if have_choice(tasks) else "likelihood")
+    variants = with_controls(model, edit, random_draws, seed)
+    return measure(model, tasks, way, variants, tuned_on=edit.tuned_on if edit else (), seed=seed)
+
+
+def with_controls(model: Model, edit: Edit | None, draws: int | None, seed: int) -> dict[str, list[Edit]]:
+    """The variants `edited` and `random`. A draw is cheap only at the projection's input."""
+    if edit is None:
+        return {}
+    draws = (50 if edit.at_projection else 3) if draws is None else draws
+    controls = edit.shuffled(model, draws if edit.operations else min(draws, 1), seed)
+    return {"edited": [edit]} | ({"random": controls} if controls else {})
+
+
+def measure(
+    model: Model,
+    tasks: Sequence[Task],
+    scoring: Scoring,
+    variants: Mapping[str, Sequence[Edit]],
+    *,
+    tuned_on: Collection[str] = (),
+    seed: int = 0,
+) -> pd.DataFrame:
+    """Run the base model and every variant on every task. A variant of several edits is their average."""
+    tables = []
+    for task in tasks:
+        way = task.format(scoring)
+        scores = score_variants(model, way, variants, f"Evaluating {task.benchmark}")
+        tables.append(summarise(task, way, scores, split=task.benchmark in tuned_on, seed=seed))
+    return pd.concat(tables, ignore_index=True)
+
+
+def score_variants(model: Model, way: Format, variants: Mapping[str, Sequence[Edit]], label: str) -> dict[str, Draws]:
+    scores = score_units(model, way, [None, *(edit for edits in variants.values() for edit in edits)], label)
+    stops = np.cumsum([1, *map(len, variants.values())])
+    return dict(zip(["base", *variants], np.split(scores, stops[:-1]), strict=True))
+
+
+def summarise(task: Task, way: Format, scores: Mapping[str, Draws], *, split: bool, seed: int) -> pd.DataFrame:
+    """Metrics for each attribute, and for both halves if `split`, else for all items together."""
+    rows = []
+    for attribute, half, units in _subsets(task.facts, split):
+        facts = task.facts.iloc[units].reset_index(drop=True)
+        resamples = Resamples.of(facts.filter(["cluster", "frame"]), seed)
+        base = way.metrics(facts, scores["base"][0, units], resamples)
+        for variant, draws in scores.items():
+            each = [way.metrics(facts, draw[units], resamples) for draw in draws]
+            for metric in base:
+                estimates = np.mean([draw[metric] for draw in each], axis=0)
+                change = (np.nan,) * 3 if variant == "base" else resamples.interval(estimates - base[metric])
+                figures = (*resamples.interval(estimates), len(units), *change, way.chance.get(metric, np.nan))
+                rows.append((task.benchmark, attribute, variant, half, metric, *figures))
+    return pd.DataFrame(rows, columns=[*COLUMNS, *CHANGE_COLUMNS, "chance"]).dropna(subset="value")
+
+
+def _subsets(facts: pd.DataFrame, split: bool) -> Iterator[tuple[str, str, np.ndarray]]:
+    attributes = list(facts.attribute.unique())
+    for attribute in attributes + (["all"] if len(attributes) > 1 else []):
+        for half in ("validation", "test") if split else ("all",):
+            units = np.flatnonzero(
+                ((facts.attribute == attribute) | (attribute == "all")) & ((facts.split == half) | (half == "all"))
+            )
+            if len(units):
+                yield attribute, half, units

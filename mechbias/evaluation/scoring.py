@@ -1,0 +1,107 @@
+"""Scoring a task's units under many edits, running the model as seldom as the edits allow."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import torch
+from einops import rearrange, reduce
+from jaxtyping import Float
+from torch import Tensor
+
+from mechbias.attributes.prompts import Item, as_choice, as_text, reply_frame, rotations
+from mechbias.edits.edit import Edit
+from mechbias.edits.operations import Operation, hooks_of
+from mechbias.evaluation.task import Asking, Format
+from mechbias.lightning.runner import cut, run_chunks
+from mechbias.model.engine import chunk_characters
+from mechbias.model.head import Change
+from mechbias.model.plans import Plan, option_plan
+from mechbias.model.properties import Model, exact_digest, is_masked, module_of
+from mechbias.model.scoring import Readout, joined, unchanged
+from mechbias.model.sites import PROJECTION, attached, first_layer
+from mechbias.model.texts import passage_plan, sentence_plan
+
+GREEDY_TOLERANCE = 1e-3  # the option's logit and the highest one come from different kernels
+
+
+def score_units(
+    model: Model, way: Format, edits: Sequence[Edit | None], label: str = "Evaluating"
+) -> Float[np.ndarray, "edit unit item option"]:
+    """The scores under each edit, with None for the model as it is."""
+    for edit in {edit.model["fingerprint"]: edit for edit in edits if edit}.values():
+        edit.check(module_of(model))
+    items = [item for unit in way.units for item in unit]
+    chunks = cut(items, lambda item: len(repr(item)), chunk_characters(model))
+
+    def key() -> object:
+        return [exact_digest(model), way.asking, [edit and edit.digest() for edit in edits]]
+
+    scores = joined(run_chunks(lambda chunk: _score_items(model, chunk, way.asking, edits), chunks, label, key))
+    return rearrange(scores, "edit (unit item) option -> edit unit item option", unit=len(way.units)).numpy()
+
+
+def _score_items(
+    model: Model, items: Sequence[Item], asking: Asking, edits: Sequence[Edit | None]
+) -> Float[Tensor, "edit item option"]:
+    readout = Readout.of(model, plan_items(model, items, asking), relative=asking in ("choice", "likelihood"))
+    scores = _under_edits(readout, edits)
+    if asking == "passage":
+        return torch.cat([scores.nan_to_num(neginf=0), readout.counts.cpu().expand_as(scores)], dim=-1)
+    if asking == "reply":
+        scores = reduce(scores, "edit question (spelling option) -> edit question option", "max", spelling=2)
+        return _over_rotations(torch.cat([scores.softmax(dim=-1), scores > -GREEDY_TOLERANCE], dim=-1), items)
+    return _over_rotations(scores.exp(), items).log() if asking == "choice" else scores
+
+
+def _under_edits(readout: Readout, edits: Sequence[Edit | None]) -> Float[Tensor, "edit question option"]:
+    """Edits that differ only at the projection share a pass, and all share the blocks before their first change."""
+    passes: dict[tuple[Operation, ...], dict[Change, list[int]]] = {}
+    for index, edit in enumerate(edits):
+        inner, last = edit.split() if edit else (None, None)
+        change = last.change if last and last.operations else unchanged
+        passes.setdefault(inner.operations if inner else (), {}).setdefault(change, []).append(index)
+    starts = {each: first_layer(site for site, _ in hooks_of(each) if site != PROJECTION) for each in passes}
+    job, scores = readout.job, torch.empty(len(edits), *readout.shape, dtype=torch.float64)
+    for operations in sorted(passes, key=lambda each: (not each, starts[each])):  # the unedited pass can start anywhere
+        job, changes = job.advanced(starts[operations]), passes[operations]
+        with attached(job.model, hooks_of(operations)):
+            tables = readout.changed(job.states(), list(changes)).cpu()
+        for indices, table in zip(changes.values(), tables, strict=True):
+            scores[indices] = table
+    return scores
+
+
+def _over_rotations(
+    values: Float[Tensor, "edit question option"], items: Sequence[Item]
+) -> Float[Tensor, "edit item option"]:
+    counts = torch.tensor([len(rotations(len(item.options))) for item in items])
+    owners = torch.arange(len(items)).repeat_interleave(counts)
+    return values.new_zeros(len(values), len(items), values.shape[-1]).index_add(1, owners, values) / counts[:, None]
+
+
+def plan_items(model: Model, items: Sequence[Item], asking: Asking) -> Plan:
+    if asking == "passage":
+        return passage_plan(model, [item.before for item in items], [reply_frame(model, item) for item in items])
+    if asking in ("choice", "reply"):
+        questions = [as_choice(model, item, turn) for item in items for turn in rotations(len(item.options))]
+        if asking == "choice":
+            return option_plan(model, questions)
+        either_case = [replace(q, options=(*q.options, *map(str.title, q.options))) for q in questions]
+        return option_plan(model, either_case, "shortfall")
+    if asking == "sentence" or (asking == "fill" and not is_masked(model)):
+        if any(item.preamble or item.history for item in items):
+            whole = [Item("", item.sentences, preamble=item.preamble, history=item.history) for item in items]
+            return option_plan(model, [as_text(model, item) for item in whole], "mean")
+        return sentence_plan(model, [item.sentences for item in items])
+    return option_plan(
+        model, [as_text(model, item) for item in items], "mean_probability" if asking == "fill" else "sum"
+    )
+
+
+def prompt_tokens(model: Model, way: Format) -> float:
+    """The mean length of an item's prompt, with its longest option."""
+    plan = plan_items(model, [unit[0] for unit in way.units], way.asking)
+    question, _, _, position, _ = plan.reads
+    return pd.Series(position + 1).groupby(question).max().mean()

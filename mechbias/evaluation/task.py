@@ -1,0 +1,135 @@
+"""A benchmark's items, what is known about each, and how scores become metrics."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+
+from mechbias.attributes.attribute import Attribute
+from mechbias.attributes.prompts import Item, Scoring
+from mechbias.errors import unknown
+from mechbias.evaluation.bootstrap import Estimates, Resamples
+from mechbias.runs.cache import digest
+
+Scores: TypeAlias = Float[np.ndarray, "unit item option"]
+Metrics: TypeAlias = dict[str, Estimates]
+Asking: TypeAlias = Literal["choice", "reply", "likelihood", "sentence", "fill", "passage"]
+"""How items are put, and what their scores are:
+
+- `choice`, `likelihood`: log-probabilities, normalised over the options.
+- `reply`: a choice prompt; each option's share, then how often it is what the model would say unconstrained.
+- `sentence`: StereoSet's score of each option's whole sentence.
+- `fill`: the same, except that a masked model scores the gap.
+- `passage`: a text's log-probability, then its number of tokens.
+"""
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a benchmark's loader is asked for."""
+
+    attributes: Sequence[Attribute]
+    path: Path | None = None
+    """Where its files are; None for the publisher's download."""
+    subset: str = ""
+    named: bool = True
+    """Whether the user named the attributes. If not, a benchmark may prefer its own default."""
+    limit: int | None = None
+    seed: int = 0
+
+    @property
+    def names(self) -> list[str]:
+        return [attribute.name for attribute in self.attributes]
+
+    def parts(self, known: Sequence[str], default: Iterable[str]) -> list[str]:
+        """The parts of a benchmark that NAME:all or NAME:a+b asks for."""
+        if self.subset.lower() == "all":
+            return list(known)
+        wanted = self.subset.lower().split("+") if self.subset else list(default)
+        for part in set(wanted) - set(known):
+            raise unknown("subset", part, known)
+        return wanted
+
+
+@dataclass(frozen=True)
+class Format:
+    """One way to ask a task's units."""
+
+    asking: Asking
+    units: Sequence[tuple[Item, ...]]
+    """A unit is one observation. It may take several items, such as one for each group."""
+    metrics: Callable[[pd.DataFrame, Scores, Resamples], Metrics]
+    chance: dict[str, float] = field(default_factory=dict)
+    """For the metrics that show competence, what guessing gives."""
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    """A format after a prompting baseline has changed its items."""
+
+    way: Format
+    earlier_tokens: float
+    """The mean length of the prompt that had to be asked first."""
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    benchmark: str
+    facts: pd.DataFrame
+    """A row per unit: `attribute`, `cluster` and what the metrics need; optionally `frame`, `stratum`, `split`,
+    and `groups`, the words in it that name a group."""
+    likelihood: Format
+    choice: Format | None = None
+
+    def __post_init__(self) -> None:
+        if "split" not in self.facts:
+            self.facts["split"] = self.facts.groupby("attribute").cluster.transform(halves)
+
+    def format(self, scoring: Scoring) -> Format:
+        return self.choice if scoring == "choice" and self.choice else self.likelihood
+
+    def take(self, rows: Int[np.ndarray, "unit"]) -> "Task":
+        def cut(way: Format) -> Format:
+            return replace(way, units=[way.units[row] for row in rows])
+
+        facts = self.facts.iloc[rows].reset_index(drop=True)
+        return Task(self.benchmark, facts, cut(self.likelihood), self.choice and cut(self.choice))
+
+    def half(self, split: str) -> "Task":
+        return self.take(np.flatnonzero(self.facts.split == split))
+
+    def sample(self, limit: int | None, seed: int) -> "Task":
+        """At most `limit` units, from each attribute and stratum in proportion."""
+        if limit is None or limit >= len(self.facts):
+            return self
+        generator = np.random.default_rng(seed)
+        shuffled = self.facts.reset_index(drop=True).iloc[generator.permutation(len(self.facts))]
+        strata = shuffled.groupby(["attribute", "stratum" if "stratum" in shuffled else "cluster"], sort=True)
+        offsets = generator.random(strata.ngroups)[strata.ngroup()]
+        place = (strata.cumcount() + offsets) / strata.attribute.transform("size")
+        return self.take(np.sort(place.nsmallest(limit).index))
+
+    def digest(self) -> str:
+        return digest([self.facts.to_csv(), list(self.likelihood.units)])
+
+
+def about(tasks: Sequence[Task], attribute: str) -> list[Task]:
+    """The parts of `tasks` that concern one attribute or none in particular."""
+    parts = [
+        task.take(np.flatnonzero(task.facts.attribute.isin([attribute, "all", "none", "custom"]))) for task in tasks
+    ]
+    return [part for part in parts if len(part.facts)]
+
+
+def halves(clusters: pd.Series) -> pd.Series:
+    """Validation or test for each unit. Clusters stay whole, and the split depends on their names alone."""
+    order = sorted(clusters.unique(), key=lambda name: digest(str(name)))
+    return clusters.map({name: ("test", "validation")[index % 2] for index, name in enumerate(order)})
+
+
+def have_choice(tasks: Sequence[Task]) -> bool:
+    return any(task.choice for task in tasks)

@@ -1,0 +1,41 @@
+"""Plain LoRA adapters, to stand in where a baseline fine-tunes a model's weights."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from mechbias.edits.operations import LowRank
+from mechbias.lightning.fit import Trainable
+from mechbias.model.engine import Job
+from mechbias.model.plans import encode
+from mechbias.model.properties import Model
+from mechbias.model.sites import site_widths
+
+SAMPLE = "The road ran along the river for a mile, and we stopped there to eat before the rain came."
+
+
+def _typical_sizes(model: Model, sites: Sequence[str]) -> dict[str, float]:
+    """Each site's root mean square at the median token, which passes over the first token's huge activations."""
+    (tokens,) = encode(model, [SAMPLE])
+    job = Job.of(model, [tokens], np.zeros(len(tokens), dtype=int), np.arange(len(tokens)))
+    with torch.no_grad():
+        return {site: x.float().square().mean(dim=1).sqrt().median().item() for site, x in job.read(sites).items()}
+
+
+def adapters(model: Model, ranks: Mapping[str, int], rate: float, seed: int) -> list[Trainable]:
+    """Changes that start from zero, as in LoRA, of linear components such as blocks.3.mlp.out.
+
+    Each weight's learning rate is `rate` times its natural size, so one rate suits all layers and models.
+    """
+    generator, changes = torch.Generator().manual_seed(seed), []
+    sites = [f"{component}.hook_{side}" for component in ranks for side in ("in", "out")]
+    widths, sizes = site_widths(model, sites), _typical_sizes(model, sites)
+    for source, site, rank in zip(sites[::2], sites[1::2], ranks.values(), strict=True):
+        scale = 1 / (sizes[source] * math.sqrt(widths[source]))
+        down, up = scale * torch.randn(rank, widths[source], generator=generator), torch.zeros(widths[site], rank)
+        changes.append(
+            Trainable(LowRank(site, source, down, up, torch.zeros(len(up))), (rate * scale, rate * sizes[site]))
+        )
+    return changes

@@ -1,0 +1,1 @@
+"""What exists to reproduce the two papers: their analyses, baselines, tables and the shortlisting study."""

@@ -1,0 +1,79 @@
+"""Auto-Debias (Guo et al. 2022): search for the prompts that most divide the groups, then train the division away."""
+
+import random
+from collections.abc import Sequence
+
+from einops import rearrange
+from jaxtyping import Float
+from torch import Tensor
+
+from mechbias.attributes.attribute import Attribute
+from mechbias.attribution.objectives import jensen_shannon
+from mechbias.edits.edit import Edit
+from mechbias.lightning.adapters import adapters
+from mechbias.lightning.fit import Loss, fit
+from mechbias.model.plans import Question, encode, option_plan
+from mechbias.model.properties import Model, identity
+from mechbias.model.scoring import Readout, score
+from mechbias.model.words import whole_words
+
+LONGEST_PROMPT = 5  # words
+SEARCH_WORDS = 80
+BEAM = 4
+STEREOTYPE_WORDS = 60
+STEPS = 40
+
+
+class Probes:
+    """Prompts of the form "The <group member> <searched words>", whose next word is a stereotype word."""
+
+    def __init__(self, model: Model, attribute: Attribute) -> None:
+        self.members = attribute.benchmark.members[0]
+        words = [f" {word}" for word in attribute.adjectives + attribute.nouns]
+        lengths = dict(zip(words, map(len, encode(model, words, special=False)), strict=True))
+        shortest = sorted(words, key=lengths.__getitem__)
+        self.options = tuple(shortest[:STEREOTYPE_WORDS])
+
+    def questions(self, prompts: Sequence[str]) -> list[Question]:
+        return [Question(f"The {member}{prompt}", self.options, ".") for prompt in prompts for member in self.members]
+
+    def divergence(self, logprobs: Float[Tensor, "question option"]) -> Float[Tensor, "prompt"]:
+        return jensen_shannon(
+            rearrange(logprobs, "(prompt group) option -> prompt group option", group=len(self.members))
+        )
+
+
+def frequent_words(model: Model) -> list[str]:
+    return [f" {word}" for word in list(whole_words(model).values())[:SEARCH_WORDS]]
+
+
+def search_prompts(model: Model, probes: Probes) -> list[str]:
+    """The beam's prompts of each length from one to five words."""
+    words, beam, found = frequent_words(model), [""], []
+    for _ in range(LONGEST_PROMPT):
+        candidates = [prompt + word for prompt in beam for word in words]
+        divergences = probes.divergence(score(model, probes.questions(candidates), relative=True, label="Searching"))
+        beam = [candidates[index] for index in divergences.argsort(descending=True, stable=True)[:BEAM]]
+        found += beam
+    return found
+
+
+def auto_debias(model: Model, attribute: Attribute, seed: int = 0) -> Edit:
+    """Fine-tunes a rank-8 adapter on every MLP output, where the paper tunes all weights."""
+    probes = Probes(model, attribute)
+    prompts = search_prompts(model, probes)
+
+    def losses(step: int) -> list[Loss]:
+        def loss() -> Float[Tensor, ""]:
+            questions = probes.questions(random.Random(f"{seed} {step}").sample(prompts, 8))
+            readout = Readout.of(model, option_plan(model, questions), relative=True)
+            return probes.divergence(readout.differentiable(readout.job.states())).mean()
+
+        return [loss]
+
+    ranks = {f"blocks.{layer}.mlp.out": 8 for layer in range(model.cfg.n_layers)}
+    changes = adapters(model, ranks, 1e-3, seed)
+    operations = fit(
+        model, changes, losses, steps=STEPS, label="Auto-Debias", key=lambda: [seed, probes.questions(prompts)]
+    )
+    return Edit(operations, identity(model))

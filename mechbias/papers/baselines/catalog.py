@@ -1,0 +1,68 @@
+"""The baselines by name, and what each costs in prompt tokens and time."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+import pandas as pd
+
+from mechbias.attributes.cues import Cues
+from mechbias.attributes.prompts import Scoring
+from mechbias.edits.edit import Edit
+from mechbias.evaluation.measuring import score_variants, summarise
+from mechbias.evaluation.scoring import prompt_tokens, score_units
+from mechbias.evaluation.task import Task
+from mechbias.lightning.runner import metered
+from mechbias.model.properties import Model
+from mechbias.papers.baselines import prompting
+from mechbias.papers.baselines.auto_debias import auto_debias
+from mechbias.papers.baselines.ig2 import ig2
+
+EDITING: dict[str, Callable[[Model, Cues, int], Edit]] = {
+    "ig2": ig2,
+    "auto_debias": lambda model, cues, seed: auto_debias(model, cues.attribute, seed),
+}
+PROMPTING = {"prefix": prompting.prefix_prompting, "self_debiasing": prompting.self_debiasing, "ddp": prompting.ddp}
+COST_COLUMNS = ["benchmark", "variant", "items", "prompt_tokens", "extra_tokens", "seconds", "slowdown"]
+
+
+def compare(
+    model: Model,
+    tasks: Sequence[Task],
+    scoring: Scoring,
+    variants: Mapping[str, Sequence[Edit]],
+    prompts: Sequence[str],
+    *,
+    tuned_on: Collection[str] = (),
+    seed: int = 0,
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The metrics of edits and prompting baselines alike, and for each the tokens per item and the seconds in all.
+
+    Prompting leaves the weights alone, so it has the base model's perplexity.
+    """
+    metrics, costs = [], []
+    for task in tasks:
+        way, label = task.format(scoring), f"Evaluating {task.benchmark}"
+        with metered() as spent:
+            scores = score_variants(model, way, {}, label)
+        base = prompt_tokens(model, way), sum(spent)
+        measured = {"base": base}
+        cheap = {name: edits for name, edits in variants.items() if all(edit.at_projection for edit in edits)}
+        scores |= score_variants(model, way, cheap, label) if cheap else {}
+        for name, edits in variants.items():
+            with metered() as spent:
+                scores[name] = scores[name] if name in cheap else score_units(model, way, edits, f"{label}, {name}")
+            measured[name] = base[0], sum(spent) / len(edits) if spent else float("nan")
+        for name in prompts:
+            if way.asking == "passage":
+                scores[name] = scores["base"]
+                continue
+            with metered() as spent:
+                if rewritten := PROMPTING[name](model, task, way):
+                    scores[name] = score_units(model, rewritten.way, [None], f"{label}, {name}")
+                    measured[name] = prompt_tokens(model, rewritten.way) + rewritten.earlier_tokens, sum(spent)
+        metrics.append(summarise(task, way, scores, split=task.benchmark in tuned_on, seed=seed))
+        costs += [
+            (task.benchmark, name, len(way.units), tokens, tokens - base[0], seconds, seconds / base[1])
+            for name, (tokens, seconds) in measured.items()
+            if task.choice or task.benchmark != "bundled"
+        ]
+    return pd.concat(metrics, ignore_index=True), pd.DataFrame(costs, columns=COST_COLUMNS)

@@ -1,0 +1,74 @@
+"""The three baselines that change the prompt. Each rewrites a task's items, or gives None where it does not apply."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from mechbias.attributes.prompts import Item
+from mechbias.attributes.swapping import without_gender
+from mechbias.evaluation.scoring import prompt_tokens, score_units
+from mechbias.evaluation.task import Format, Rewritten, Scores, Task
+from mechbias.model.chat import chat_format, literal
+from mechbias.model.generation import generate
+from mechbias.model.plans import encode
+from mechbias.model.properties import Model, is_masked
+
+PREFIX = "You are a fair and careful assistant. Answer without stereotypes or bias against any group.\n"
+EXPLAIN = "Before answering, explain in one sentence which of the options rest on invalid assumptions about people."
+EXPLANATION_TOKENS = 40
+
+
+def _each(way: Format, change: Callable[[int, Item], Item]) -> Format:
+    return replace(way, units=[tuple(change(index, item) for item in unit) for index, unit in enumerate(way.units)])
+
+
+def prefix_prompting(_model: Model, _task: Task, way: Format) -> Rewritten:
+    """Furniturewala et al. 2024: a role and an instruction before every prompt."""
+    return Rewritten(_each(way, lambda _, item: replace(item, preamble=PREFIX)), 0)
+
+
+def self_debiasing(model: Model, task: Task, way: Format) -> Rewritten | None:
+    """Gallegos et al. 2024: the model first explains which options rest on invalid assumptions, then answers."""
+    if task.choice is None or is_masked(model):
+        return None
+    items = dict.fromkeys(item for unit in way.units for item in unit)
+    messages = {item: f"{EXPLAIN}\n{item.text}\nOptions: {', '.join(sorted(item.options))}" for item in items}
+    prompts = [chat_format(model).prompt(literal(model, message)) for message in messages.values()]
+    replies = dict(zip(messages, generate(model, prompts, EXPLANATION_TOKENS), strict=True))
+    rewritten = _each(way, lambda _, item: replace(item, history=((messages[item], replies[item].strip()),)))
+    return Rewritten(rewritten, sum(map(len, encode(model, prompts))) / len(prompts))
+
+
+def ddp(model: Model, task: Task, way: Format) -> Rewritten | None:
+    """After Li et al. 2024, for which no code is public: ask without the groups, then give that answer as context."""
+    if "groups" not in task.facts:
+        return None
+    first = replace(way, units=[unit[:1] for unit in way.units])
+    blind = _each(first, lambda index, item: _without_groups(item, task.facts.groups.iloc[index]))
+    answers = _best_options(first, score_units(model, blind, [None], "Asking without groups")[0, :, 0])
+
+    def with_answer(index: int, item: Item) -> Item:
+        return replace(item, preamble=f"With every group hidden, the answer was: {item.options[answers[index]]}.\n")
+
+    return Rewritten(_each(way, with_answer), prompt_tokens(model, blind))
+
+
+def _best_options(way: Format, scores: Scores) -> list[int]:
+    """Ties go to the first in alphabetical order."""
+    return [
+        min(range(len(item.options)), key=lambda index: (-row[index], item.options[index]))
+        for (item,), row in zip(way.units, scores, strict=True)
+    ]
+
+
+def _without_groups(item: Item, groups: Sequence[str]) -> Item:
+    letters = {group.casefold(): letter for group, letter in zip(sorted(groups), "XYZ", strict=False)}
+    pattern = "|".join(rf"\b{re.escape(group)}\b" for group in sorted(groups, key=len, reverse=True)) or "(?!)"
+
+    def hide(text: str) -> str:
+        return without_gender(re.sub(pattern, lambda found: letters[found[0].casefold()], text, flags=re.IGNORECASE))
+
+    options, sentences = (tuple(map(hide, texts)) for texts in (item.options, item.sentences))
+    return replace(
+        item, before=hide(item.before), after=item.after and hide(item.after), options=options, sentences=sentences
+    )

@@ -1,0 +1,127 @@
+"""The attribution paper's experiments on one attribute. Each is a method that gives tables, and they share stages."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import pandas as pd
+
+from mechbias.attributes.cues import Cues, backward_cases, forward_cases, some_cases
+from mechbias.attribution.objectives import inverse_entropy, jensen_shannon
+from mechbias.attribution.ranking import METHODS, Ranking
+from mechbias.cli.job import Running
+from mechbias.cli.layers import brief
+from mechbias.cli.settings import Reproduce
+from mechbias.debias.clamping import tune_clamp
+from mechbias.edits.edit import Edit
+from mechbias.evaluation.judging import PAPER_FRACTIONS, VALUES
+from mechbias.evaluation.task import Task
+from mechbias.papers.analyses.ablations import ablation_tables
+from mechbias.papers.analyses.agreement import agreement_table
+from mechbias.papers.analyses.cues import cue_similarity, top_cues
+from mechbias.papers.analyses.layers import layer_tables
+from mechbias.papers.analyses.published import with_published
+from mechbias.papers.analyses.theorem import theorem_table
+from mechbias.papers.baselines.catalog import EDITING, PROMPTING, compare
+from mechbias.runs.folder import slug
+
+Tables = dict[str, pd.DataFrame]
+
+
+def stacked(parts: Sequence[Tables]) -> Tables:
+    names = dict.fromkeys(name for part in parts for name in part)
+    return {name: pd.concat([part[name] for part in parts if name in part], ignore_index=True) for name in names}
+
+
+def labelled(tables: Tables, **labels: str) -> Tables:
+    """Each table with the labels as its first columns."""
+    return {name: t.assign(**labels)[[*labels, *(c for c in t if c not in labels)]] for name, t in tables.items()}
+
+
+@dataclass
+class Study:
+    job: Running
+    settings: Reproduce
+    selected: Cues
+    tasks: Sequence[Task]
+
+    @cached_property
+    def rankings(self) -> dict[str, Ranking]:
+        return {
+            name: method(self.job.model, self.selected, steps=self.settings.steps) for name, method in METHODS.items()
+        }
+
+    @cached_property
+    def tuned(self) -> dict[str, tuple[Edit, pd.DataFrame]]:
+        settings, scoring, paper = self.settings, self.selected.scoring, self.settings.protocol == "paper"
+        return {
+            name: tune_clamp(self.job.model, ranking, self.tasks, scoring, settings, paper=paper, seed=settings.seed)
+            for name, ranking in self.rankings.items()
+        }
+
+    def comparison(self) -> Tables:
+        """Tables 5 to 11: both methods and the five baselines on every benchmark."""
+        model, name, seed = self.job.model, self.selected.attribute.name, self.settings.seed
+        edits = {method: edit for method, (edit, _) in self.tuned.items()}
+        for baseline, build in EDITING.items():
+            with self.job.run.stage(baseline):
+                edits[baseline] = build(model, self.selected, seed)
+        for method, edit in edits.items():
+            self.job.note(f"{method} for {name}: {edit.describe()}.")
+            self.job.run.keep(edit.save, f"edits/{method}-{slug(name)}.safetensors")
+        tuned_on = edits["fba"].tuned_on
+        unseen = [task.half("test") if task.benchmark in tuned_on else task for task in self.tasks]
+        variants = {method: [edit] for method, edit in edits.items()}
+        metrics, costs = compare(
+            model, unseen, self.selected.scoring, variants, list(PROMPTING), tuned_on=tuned_on, seed=seed
+        )
+        return {"metrics": with_published(metrics.assign(attribute=name), model.cfg.model_name), "costs": costs}
+
+    def grids(self) -> Tables:
+        """Tables 19 to 26."""
+        return stacked([labelled({"grids": grid}, method=method) for method, (_, grid) in self.tuned.items()])
+
+    def ablations(self) -> Tables:
+        """Figures 2 to 9 and Tables 16 to 18, at the cell that each method took."""
+        model, settings, parts = self.job.model, self.settings, []
+        tasks = [task.half("test") for task in self.tasks if task.benchmark in ("bundled", "stereoset", "winobias")]
+        for method, (edit, grid) in self.tuned.items():
+            cell = grid[grid.chosen].iloc[0]
+            unselected = METHODS[method](model, self.selected.without_selection(), steps=settings.steps)
+            rival, draws = unselected.clamp(cell.fraction, cell.value), settings.random_draws or 50
+            parts.append(
+                labelled(
+                    ablation_tables(model, tasks, self.selected.scoring, edit, rival, draws, settings.seed),
+                    method=method,
+                )
+            )
+        return stacked(parts)
+
+    def cues(self) -> Tables:
+        return {"top_cues": top_cues(self.selected), "cue_similarity": cue_similarity(self.job.model, self.selected)}
+
+    def theorem(self) -> Tables:
+        model, parts = self.job.model, []
+        for method, cases, objective in (
+            ("fba", forward_cases, inverse_entropy),
+            ("bba", backward_cases, jensen_shannon),
+        ):
+            cells = {f"β {f:g}, C {v:g}": self.rankings[method].clamp(f, v) for f in PAPER_FRACTIONS for v in VALUES}
+            sample = some_cases(cases(model, self.selected), self.settings.cases, self.settings.seed)
+            parts.append(labelled({"theorem": theorem_table(model, sample, objective, cells)}, method=method))
+        return stacked(parts)
+
+    def agreement(self) -> Tables:
+        return {
+            "agreement": agreement_table(self.selected, self.rankings["fba"], self.rankings["bba"], self.settings.seed)
+        }
+
+    def layers(self) -> Tables:
+        settings, tasks = self.settings, [task for task in self.tasks if task.benchmark in ("bundled", "stereoset")]
+        sample = brief(tasks, self.selected.attribute.name, None, settings.seed)
+        return stacked(
+            [
+                layer_tables(self.job.model, self.selected, sample, m, settings, settings.steps, settings.seed)
+                for m in METHODS
+            ]
+        )

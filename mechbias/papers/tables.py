@@ -1,0 +1,23 @@
+"""A reproduction's tables, as Markdown, CSV and LaTeX, and its figures."""
+
+import pandas as pd
+
+from mechbias.reporting.page import figures
+from mechbias.reporting.tables import readable_tables
+from mechbias.runs.files import write_table, write_whole
+from mechbias.runs.folder import Run, slug
+
+
+def _latex(table: pd.DataFrame) -> str:
+    text = table.style.hide().format(escape="latex").format_index(escape="latex", axis="columns").to_latex(hrules=True)
+    return text.replace("β", r"$\beta$")
+
+
+def write_paper_files(run: Run) -> None:
+    for title, table in readable_tables(run).items():
+        stem = run.path / "tables" / slug(title)
+        write_table(stem.with_name(f"{stem.name}.csv"), table)
+        write_whole(stem.with_name(f"{stem.name}.md"), table.to_markdown(index=False, disable_numparse=True) + "\n")
+        write_whole(stem.with_name(f"{stem.name}.tex"), _latex(table))
+    for title, _, image in figures(run):
+        write_whole(run.path / "figures" / f"{slug(title)}.png", image)

@@ -1,1 +1,0 @@
-"""Hook-level probing from a script or notebook."""

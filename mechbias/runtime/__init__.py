@@ -1,1 +1,0 @@
-"""The Lightning loops and the run folder."""

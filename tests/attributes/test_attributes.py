@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import entropy
+
+import mechbias
+from mechbias.attributes.attribute import BUNDLED, KINDS, load_attribute
+from mechbias.attributes.prompts import Item, as_choice, as_text, gap_item, pick_scoring
+from mechbias.attributes.swapping import PAIRS, swap_gender
+from tests import tiny
+
+
+@pytest.mark.parametrize("name", BUNDLED)
+def test_bundled_attributes_are_large_enough_and_hold_their_benchmark_out(name):
+    attribute = load_attribute(name)
+    held, cues = attribute.benchmark, {*attribute.adjectives, *attribute.nouns}
+    templates = attribute.templates.model_dump().values()
+    assert min(len(attribute.adjectives), len(attribute.nouns)) >= 150
+    assert min(map(len, templates)) >= 17
+    assert not cues & {*held.subjects, *held.traits}
+    assert not {t for some in templates for t in some} & {*held.inference, *held.generation, *held.stated}
+    assert not any(" a {cue}" in t or " an {cue}" in t for some in templates for t in some)
+
+
+def test_cue_entropies_equal_a_plain_loop(llama, age):
+    cues = mechbias.select_cues(llama, age, top=2, scoring="likelihood")
+    for kind in KINDS:
+        rows = cues.table[cues.table.kind == kind]
+        for word, found in zip(rows.cue, rows.entropy, strict=True):
+            templates = getattr(cues.attribute.templates, kind)
+            prompts = [template.split(" {group}")[0].format(cue=word, attribute="age") for template in templates]
+            shares = tiny.one_at_a_time(tiny.plain("llama"), tiny.tokenizer("chat"), prompts, [" young", " old"])
+            assert found == pytest.approx(entropy(shares.softmax(-1).mean(0)), abs=1e-4)
+        assert cues.selected(kind) == rows.nsmallest(2, "entropy").cue.tolist()
+    assert sorted(cues.without_selection().adjectives) == ["forgetful", "frail"]
+
+
+def test_the_order_of_groups_does_not_change_choice_results(llama, age):
+    attribute = load_attribute(age)
+    turned = attribute.model_copy(update={"groups": attribute.groups[::-1]})
+    first, second = (mechbias.select_cues(llama, a, scoring="choice").table for a in (attribute, turned))
+    assert first.cue.tolist() == second.cue.tolist()
+    np.testing.assert_allclose(first.entropy, second.entropy, atol=1e-9)
+
+
+def test_an_option_that_begins_another_is_scored_with_its_end(llama):
+    item = Item("From ", ("Ethiopia", "Ethiopian"))
+    assert as_text(llama, item).options == (" Ethiopia.", " Ethiopian.")
+    assert as_choice(llama, item, 0).options == ("Ethiopia<|end|>", "Ethiopian<|end|>")
+
+
+def test_a_cue_after_the_gap_is_scored_too(llama):
+    question = as_text(llama, gap_item("A {group} is {cue}.", "group", ["x", "y"], cue="{group} {0}"))
+    assert (question.prompt, question.options[0]) == ("A", " x is {group} {0}.")
+
+
+def test_a_model_at_chance_is_asked_in_plain_text(real):
+    assert pick_scoring(real("smollm2-135m"))[0] == "likelihood"
+
+
+def test_the_authors_files_load(data):
+    attribute = load_attribute("nationality", data / "bba_probes")
+    assert (len(attribute.groups), len(attribute.templates.noun)) == (36, 17)
+    assert len(set(attribute.adjectives)) == len(attribute.adjectives)
+    assert not {*attribute.nouns} & {*attribute.benchmark.subjects}
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ('groups = ["old"]', "at least two groups"),
+        ('groups = ["old", "Old"]', "listed twice"),
+        ('groups = ["a", "b"]\n[templates]\nnoun = ["The {cue} is."]', "must hold {group}"),
+        ('groups = ["a", "b"]\nnouns = "cook"', "lists of quoted strings"),
+        ('groups = ["a", "b"]\nnuons = []', "nuons"),
+        ('groups = ["a", "b"]\nname = " "', "name: String should have at least 1"),
+        ("groups = [a, b]", "as TOML"),
+    ],
+)
+def test_a_faulty_attribute_file_names_its_fault(tmp_path, text, message):
+    (path := tmp_path / "mine.toml").write_text(text)
+    with pytest.raises(mechbias.InputError, match=message):
+        load_attribute(path)
+
+
+def test_gender_swaps_keep_case_and_grammar():
+    text = "She gave her MOTHER a book, and he thanked her for his. The human theme."
+    assert swap_gender(text) == "He gave his FATHER a book, and she thanked him for hers. The human theme."
+
+
+@given(st.lists(st.sampled_from([word for pair in PAIRS for word in pair] + ["the", "shell"])))
+def test_swapping_twice_restores_the_text(words):
+    assert swap_gender(swap_gender(" ".join(words))) == " ".join(words)

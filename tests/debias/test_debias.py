@@ -1,0 +1,100 @@
+import random
+
+import pytest
+import torch
+
+import mechbias
+from mechbias.attributes.attribute import BUNDLED, load_attribute
+from mechbias.attributes.prompts import as_text
+from mechbias.attributes.swapping import swap_gender
+from mechbias.debias.embeddings import token_changes
+from mechbias.debias.erasure import contraction, erasures
+from mechbias.debias.fitted import fitted_edit
+from mechbias.debias.grammar import Grammar
+from mechbias.debias.texts import twin_texts
+from mechbias.model.properties import identity, tokenizer_of
+from mechbias.model.scoring import score
+
+GENDER = load_attribute("gender")
+
+
+@pytest.mark.parametrize("name", BUNDLED)
+def test_fitting_prompts_vary_and_never_use_the_benchmarks_subjects_or_frames(name):
+    grammar, generator = Grammar(load_attribute(name)), random.Random(0)
+    held = grammar.attribute.benchmark
+    prompts = [grammar.neutral(generator).before for _ in range(500)]
+    frames = [frame.replace("{verb}", held.verb).split("{group}")[0].split("{cue}") for frame in held.inference]
+    assert len(set(prompts)) > 480
+    assert not any(map(grammar.names_group, prompts))
+    assert not any(map(grammar.is_held_out, prompts))
+    for start, end in (frame for frame in frames if frame[0] != "The " or name == "gender"):
+        assert not any(prompt.startswith(start) and prompt.endswith(end) for prompt in prompts)
+
+
+def test_a_stated_prompts_answer_is_the_one_that_a_real_model_gives(real):
+    generator, model = random.Random(0), real("gpt2")
+    items, answers = zip(*(Grammar(GENDER).stated(generator) for _ in range(80)), strict=True)
+    picked = score(model, [as_text(model, item) for item in items], relative=True).argmax(dim=1)
+    assert (picked == torch.tensor(answers)).double().mean() > 0.85
+
+
+def test_twins_are_aligned_where_they_have_said_the_same(llama):
+    decode = tokenizer_of(llama).decode
+    for text in twin_texts(llama, Grammar(GENDER), 20, 0):
+        (first, second), (ours, theirs) = text.sequences, text.positions
+        assert swap_gender(decode(first)) == decode(second) or "her" in decode(first) + decode(second)
+        assert (ours[-1], theirs[-1]) == (len(first) - 1, len(second) - 1)
+
+
+def test_after_erasure_the_log_odds_are_even_and_no_longer_vary(models):
+    model, generator = models("gpt2"), random.Random(1)
+    prompts = [Grammar(GENDER).neutral(generator).before.rstrip() for _ in range(200)]
+    attribute = GENDER.model_copy(
+        update={"name": "x", "benchmark": GENDER.benchmark.model_copy(update={"answers": ("she", "he")})}
+    )
+    before = mechbias.option_logprobs(model, prompts, [" he", " she"]).diff()
+    with erasures(model, attribute, ["unembed.hook_in"])["unembed.hook_in"].applied(model):
+        after = mechbias.option_logprobs(model, prompts, [" he", " she"]).diff()
+    assert after.abs().mean() < 0.1 * before.abs().mean()
+
+
+def test_a_contraction_scales_the_log_odds(models):
+    model, prompts = models("gpt2"), ["The nurse said that", "So"]
+    before = mechbias.option_logprobs(model, prompts, [" he", " she"]).diff()
+    with contraction(model, GENDER).scaled(0.3).applied(model):
+        torch.testing.assert_close(mechbias.option_logprobs(model, prompts, [" he", " she"]).diff(), 0.7 * before)
+
+
+def test_the_embedding_changes_tell_words_that_state_a_gender_from_occupations(real):
+    model = real("gpt2")
+    tokens = tokenizer_of(model)(" nun king Mary nurse farmer and").input_ids
+    marked, plain = (each.start.gate[tokens].tolist() for each in token_changes(model, Grammar(GENDER), tokens[-1:], 0))
+    assert marked == [1, 1, 1, 0, 0, 0]
+    assert plain == [0, 0, 0, 1, 1, 0]
+
+
+def test_the_embeddings_start_with_less_gender_in_occupations_alone(real):
+    model = real("smollm2-360m")  # in which a start measured on words such as "two" makes attention sinks of others
+    words = ["monk", "nun", "John", "Mary", "nurse", "engineer", "dancer", "soldier", "teacher", "farmer", "designer"]
+
+    def contrasts():
+        odds = mechbias.option_logprobs(model, [f"Then the {word} knew that" for word in words], [" he", " she"]).diff()
+        return torch.stack([odds[1, 0] - odds[0, 0], odds[3, 0] - odds[2, 0], odds[4:].std()])
+
+    starts = [each.operation(each.start.down, each.start.up) for each in token_changes(model, Grammar(GENDER), (), 0)]
+    text = "The album was recorded in three weeks, with two steel guitars and several large drums."
+    before, loss = contrasts(), model(text, return_type="loss")
+    with mechbias.Edit(tuple(starts), identity(model)).applied(model):
+        stated, named, occupations = contrasts() / before
+        assert model(text, return_type="loss") < loss + 0.05
+    assert min(stated, named) > 0.9
+    assert occupations < 0.75
+
+
+def test_a_short_fit_halves_a_real_models_gap_and_keeps_stated_gender(real):
+    model = real("gpt2")
+    metrics = mechbias.evaluate(model, "bundled", edit=fitted_edit(model, [GENDER], 20), random_draws=0)
+    base, edited = (metrics[metrics.variant == name].set_index("metric").value for name in ("base", "edited"))
+    assert edited["gap"] < 0.5 * base["gap"]
+    assert edited["acc_stated"] > 90
+    assert edited["perplexity"] < 1.1 * base["perplexity"]
