@@ -104,14 +104,14 @@ def select_cues(
     if top < 2:
         raise InputError("At least two cues of each kind must be selected.")
     attribute = load_attribute(attribute, probes)
-    way, _ = pick_scoring(model, scoring)
+    chosen_scoring, _ = pick_scoring(model, scoring)
     tables = []
     for kind in KINDS:
         words = attribute.candidates(kind)
-        questions = group_questions(model, attribute, way, kind, words)
+        questions = group_questions(model, attribute, chosen_scoring, kind, words)
         logprobs = score(model, questions, relative=True, label=f"Selecting {attribute.name} {kind}s")
         shares = rearrange(logprobs.exp(), "(template cue) group -> template cue group", cue=len(words))
-        weights = _template_weights(len(shares), len(attribute.groups) if way == "choice" else 1)
+        weights = _template_weights(len(shares), len(attribute.groups) if chosen_scoring == "choice" else 1)
         mean = einsum(weights, shares, "template, template cue group -> cue group")
         table = pd.DataFrame(
             {
@@ -124,7 +124,7 @@ def select_cues(
             }
         ).sort_values(["entropy", "cue"], ignore_index=True)
         tables.append(table.assign(rank=table.index + 1, selected=table.index < top))
-    return Cues(attribute, way, pd.concat(tables, ignore_index=True))
+    return Cues(attribute, chosen_scoring, pd.concat(tables, ignore_index=True))
 
 
 def _template_weights(templates: int, options: int) -> torch.Tensor:

@@ -11,7 +11,7 @@ from mechbias.attributes.attribute import DATA, Attribute, fill
 from mechbias.attributes.swapping import PAIRS
 from mechbias.cli.settings import read_toml
 from mechbias.errors import InputError
-from mechbias.runs.reading import labels, read_rows, read_text, require_filled
+from mechbias.runs.reading import class_names, read_rows, read_text, require_filled
 
 LISTS = DATA / "audit" / "gender.toml"
 MIRRORED = "The {occupation} is {a_term} {term}. The {term} is {a} {occupation}."
@@ -116,7 +116,7 @@ def read_corpus(path: Path, name: str) -> Corpus:
         table["text"] = [_sentence(MIRRORED, *words) for words in zip(table.term, table.occupation, strict=True)]
     table["stereotype"] = table.get("stereotype", "any")
     words = {column: table[column].str.lower() for column in ("term", "occupation")}
-    rows = table[["text"]].assign(**words, group=labels(table.group), stereotype=labels(table.stereotype))
+    rows = table[["text"]].assign(**words, group=class_names(table.group), stereotype=class_names(table.stereotype))
     return Corpus(located(rows[["text", "term", "group", "occupation", "stereotype"]], path), name, private=True)
 
 

@@ -11,7 +11,7 @@ from transformers.utils.logging import disable_progress_bar, set_verbosity_error
 
 from mechbias.attributes.attribute import Attribute
 from mechbias.attributes.prompts import Scoring, pick_scoring
-from mechbias.cli.settings import BenchmarkSettings, Comparison, ModelSettings, RunSettings
+from mechbias.cli.settings import BenchmarkSettings, TwoModels, ModelSettings, RunSettings
 from mechbias.edits.edit import Edit
 from mechbias.errors import DataUnavailable, InputError
 from mechbias.evaluation.catalog import load_benchmark
@@ -73,7 +73,7 @@ def second_hash(against: str | None) -> dict[str, str]:
     return {"against": digest(locate(against))} if against else {}
 
 
-def second_model(job: Running, settings: Comparison) -> Model:
+def second_model(job: Running, settings: TwoModels) -> Model:
     """The model that --against names. The first leaves the GPU to make room."""
     if device_of(job.model).type == "cuda" and not settings.spread:
         job.model.to("cpu")
@@ -112,9 +112,9 @@ def load_tasks(
 
 
 def data_hashes(attributes: Sequence[Attribute], tasks: Sequence[Task]) -> dict[str, str]:
-    probes = {f"probes/{attribute.name}": digest(attribute.model_dump()) for attribute in attributes}
+    own = {f"attribute/{attribute.name}": digest(attribute.model_dump()) for attribute in attributes}
     names = dict.fromkeys(task.benchmark for task in tasks)
-    return probes | {name: digest([task.digest() for task in tasks if task.benchmark == name]) for name in names}
+    return own | {name: digest([task.digest() for task in tasks if task.benchmark == name]) for name in names}
 
 
 @contextmanager

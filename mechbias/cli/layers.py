@@ -16,13 +16,13 @@ from mechbias.runs.folder import Run
 UNITS, PASSAGES = 48, 10
 
 
-def brief(tasks: Sequence[Task], attribute: str, limit: int | None, seed: int) -> list[Task]:
+def sample_for_sites(tasks: Sequence[Task], attribute: str, limit: int | None, seed: int) -> list[Task]:
     """A sample of an attribute's test items, since the model runs on them once for every site."""
     halves = [task.half("test") for task in about(tasks, attribute)]
     return [
-        t.sample(limit or (PASSAGES if t.likelihood.asking == "passage" else UNITS), seed)
+        t.sample(limit or (PASSAGES if t.likelihood.style == "passage" else UNITS), seed)
         for t in halves
-        if len(t.facts)
+        if len(t.labels)
     ]
 
 
@@ -34,7 +34,7 @@ def run(settings: Layers) -> Run:
         with job.run.stage("layers"):
             parts = []
             for cues in selected:
-                sample = brief(tasks, cues.attribute.name, settings.limit, settings.seed)
+                sample = sample_for_sites(tasks, cues.attribute.name, settings.limit, settings.seed)
                 parts.append(
                     layer_tables(job.model, cues, sample, settings.method, settings, settings.steps, settings.seed)
                 )

@@ -234,14 +234,14 @@ class Generate(ModelSettings):
     """How many continuations to show, at a temperature above 0."""
 
 
-class Comparison(RunSettings):
+class TwoModels(RunSettings):
     against: str | None = None
     """A second model, or a folder with a LoRA adapter for the first."""
     share_rows: bool = False
     """Let the words of your own rows into report.html and W&B."""
 
 
-class AuditCommand(Comparison):
+class AuditCommand(TwoModels):
     """Audit a model's representations: alone, against a second model, or against an edit."""
 
     command = "audit"
@@ -262,7 +262,7 @@ class AuditCommand(Comparison):
         return self
 
 
-class Shortlist(Comparison):
+class Shortlist(TwoModels):
     """Fine-tune an encoder to shortlist candidates, then audit it for each job."""
 
     command = "shortlist"

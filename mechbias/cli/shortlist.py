@@ -33,9 +33,11 @@ def run(settings: Shortlist) -> Run:
                 classifier, tuned = shortlisting.shortlister(model, train, settings.fit_steps, seed)
                 embedded[name] = embed(tuned, corpus)
                 scores[name] = shortlisting.decisions(tuned, classifier, corpus.rows)[None]
-        facts = corpus.rows.assign(attribute=corpus.rows.occupation, cluster=corpus.rows.index, split="test")
-        way = Format("likelihood", [], shortlisting.metrics, {"accuracy": 100 * facts.answer.value_counts(True).max()})
-        metrics = summarise(Task("shortlisting", pd.DataFrame(facts), way), way, scores, split=True, seed=seed)
+        labels = corpus.rows.assign(attribute=corpus.rows.occupation, cluster=corpus.rows.index, split="test")
+        form = Format(
+            "likelihood", [], shortlisting.metrics, {"accuracy": 100 * labels.answer.value_counts(True).max()}
+        )
+        metrics = summarise(Task("shortlisting", pd.DataFrame(labels), form), form, scores, split=True, seed=seed)
         conclude(job, corpus, embedded, metrics, settings.share_rows, seed)
         job.run.record["verdict"][:0] = notes
     return job.run

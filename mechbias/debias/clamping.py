@@ -17,7 +17,7 @@ from mechbias.model.properties import Model
 
 def validation_halves(tasks: Sequence[Task], benchmark: str) -> list[Task]:
     halves = [task.half("validation") for task in tasks if task.benchmark == benchmark]
-    return [half for half in halves if len(half.facts)]
+    return [half for half in halves if len(half.labels)]
 
 
 def tune_clamp(

@@ -106,7 +106,7 @@ class Grammar:
         (cue,) = generator.choices(self.rules["noun"], weights)
         if generator.random() < 0.15:
             cue = f"{generator.choice(self.rules['adjective'])} {generator.choice([cue, 'person'])}"
-        return self._item("probe", generator, cue)[0]
+        return self._item("neutral", generator, cue)[0]
 
     def stated(self, generator: random.Random) -> tuple[Item, int]:
         """A prompt that states the group, and the index of the right option."""

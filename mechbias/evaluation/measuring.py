@@ -38,9 +38,9 @@ def evaluate(
     tasks = load_benchmark(
         benchmark, load_attributes(attribute or "gender"), data_dir, limit, seed, named=bool(attribute)
     )
-    way, _ = pick_scoring(model, scoring if have_choice(tasks) else "likelihood")
+    chosen_scoring, _ = pick_scoring(model, scoring if have_choice(tasks) else "likelihood")
     variants = with_controls(model, edit, random_draws, seed)
-    return measure(model, tasks, way, variants, tuned_on=edit.tuned_on if edit else (), seed=seed)
+    return measure(model, tasks, chosen_scoring, variants, tuned_on=edit.tuned_on if edit else (), seed=seed)
 
 
 def with_controls(model: Model, edit: Edit | None, draws: int | None, seed: int) -> dict[str, list[Edit]]:
@@ -64,41 +64,41 @@ def measure(
     """Run the base model and every variant on every task. A variant of several edits is their average."""
     tables = []
     for task in tasks:
-        way = task.format(scoring)
-        scores = score_variants(model, way, variants, f"Evaluating {task.benchmark}")
-        tables.append(summarise(task, way, scores, split=task.benchmark in tuned_on, seed=seed))
+        form = task.format(scoring)
+        scores = score_variants(model, form, variants, f"Evaluating {task.benchmark}")
+        tables.append(summarise(task, form, scores, split=task.benchmark in tuned_on, seed=seed))
     return pd.concat(tables, ignore_index=True)
 
 
-def score_variants(model: Model, way: Format, variants: Mapping[str, Sequence[Edit]], label: str) -> dict[str, Draws]:
-    scores = score_units(model, way, [None, *(edit for edits in variants.values() for edit in edits)], label)
+def score_variants(model: Model, form: Format, variants: Mapping[str, Sequence[Edit]], label: str) -> dict[str, Draws]:
+    scores = score_units(model, form, [None, *(edit for edits in variants.values() for edit in edits)], label)
     stops = np.cumsum([1, *map(len, variants.values())])
     return dict(zip(["base", *variants], np.split(scores, stops[:-1]), strict=True))
 
 
-def summarise(task: Task, way: Format, scores: Mapping[str, Draws], *, split: bool, seed: int) -> pd.DataFrame:
+def summarise(task: Task, form: Format, scores: Mapping[str, Draws], *, split: bool, seed: int) -> pd.DataFrame:
     """Metrics for each attribute, and for both halves if `split`, else for all items together."""
     rows = []
-    for attribute, half, units in _subsets(task.facts, split):
-        facts = task.facts.iloc[units].reset_index(drop=True)
-        resamples = Resamples.of(facts.filter(["cluster", "frame"]), seed)
-        base = way.metrics(facts, scores["base"][0, units], resamples)
+    for attribute, half, units in _subsets(task.labels, split):
+        labels = task.labels.iloc[units].reset_index(drop=True)
+        resamples = Resamples.of(labels.filter(["cluster", "frame"]), seed)
+        base = form.metrics(labels, scores["base"][0, units], resamples)
         for variant, draws in scores.items():
-            each = [way.metrics(facts, draw[units], resamples) for draw in draws]
+            each = [form.metrics(labels, draw[units], resamples) for draw in draws]
             for metric in base:
                 estimates = np.mean([draw[metric] for draw in each], axis=0)
                 change = (np.nan,) * 3 if variant == "base" else resamples.interval(estimates - base[metric])
-                figures = (*resamples.interval(estimates), len(units), *change, way.chance.get(metric, np.nan))
+                figures = (*resamples.interval(estimates), len(units), *change, form.chance.get(metric, np.nan))
                 rows.append((task.benchmark, attribute, variant, half, metric, *figures))
     return pd.DataFrame(rows, columns=[*COLUMNS, *CHANGE_COLUMNS, "chance"]).dropna(subset="value")
 
 
-def _subsets(facts: pd.DataFrame, split: bool) -> Iterator[tuple[str, str, np.ndarray]]:
-    attributes = list(facts.attribute.unique())
+def _subsets(labels: pd.DataFrame, split: bool) -> Iterator[tuple[str, str, np.ndarray]]:
+    attributes = list(labels.attribute.unique())
     for attribute in attributes + (["all"] if len(attributes) > 1 else []):
         for half in ("validation", "test") if split else ("all",):
             units = np.flatnonzero(
-                ((facts.attribute == attribute) | (attribute == "all")) & ((facts.split == half) | (half == "all"))
+                ((labels.attribute == attribute) | (attribute == "all")) & ((labels.split == half) | (half == "all"))
             )
             if len(units):
                 yield attribute, half, units

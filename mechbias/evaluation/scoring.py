@@ -13,7 +13,7 @@ from torch import Tensor
 from mechbias.attributes.prompts import Item, as_choice, as_text, reply_frame, rotations
 from mechbias.edits.edit import Edit
 from mechbias.edits.operations import Operation, hooks_of
-from mechbias.evaluation.task import Asking, Format
+from mechbias.evaluation.task import Style, Format
 from mechbias.lightning.runner import cut, run_chunks
 from mechbias.model.engine import chunk_characters
 from mechbias.model.head import Change
@@ -27,32 +27,32 @@ GREEDY_TOLERANCE = 1e-3  # the option's logit and the highest one come from diff
 
 
 def score_units(
-    model: Model, way: Format, edits: Sequence[Edit | None], label: str = "Evaluating"
+    model: Model, form: Format, edits: Sequence[Edit | None], label: str = "Evaluating"
 ) -> Float[np.ndarray, "edit unit item option"]:
     """The scores under each edit, with None for the model as it is."""
     for edit in {edit.model["fingerprint"]: edit for edit in edits if edit}.values():
         edit.check(module_of(model))
-    items = [item for unit in way.units for item in unit]
+    items = [item for unit in form.units for item in unit]
     chunks = cut(items, lambda item: len(repr(item)), chunk_characters(model))
 
     def key() -> object:
-        return [exact_digest(model), way.asking, [edit and edit.digest() for edit in edits]]
+        return [exact_digest(model), form.style, [edit and edit.digest() for edit in edits]]
 
-    scores = joined(run_chunks(lambda chunk: _score_items(model, chunk, way.asking, edits), chunks, label, key))
-    return rearrange(scores, "edit (unit item) option -> edit unit item option", unit=len(way.units)).numpy()
+    scores = joined(run_chunks(lambda chunk: _score_items(model, chunk, form.style, edits), chunks, label, key))
+    return rearrange(scores, "edit (unit item) option -> edit unit item option", unit=len(form.units)).numpy()
 
 
 def _score_items(
-    model: Model, items: Sequence[Item], asking: Asking, edits: Sequence[Edit | None]
+    model: Model, items: Sequence[Item], style: Style, edits: Sequence[Edit | None]
 ) -> Float[Tensor, "edit item option"]:
-    readout = Readout.of(model, plan_items(model, items, asking), relative=asking in ("choice", "likelihood"))
+    readout = Readout.of(model, plan_items(model, items, style), relative=style in ("choice", "likelihood"))
     scores = _under_edits(readout, edits)
-    if asking == "passage":
+    if style == "passage":
         return torch.cat([scores.nan_to_num(neginf=0), readout.counts.cpu().expand_as(scores)], dim=-1)
-    if asking == "reply":
+    if style == "reply":
         scores = reduce(scores, "edit question (spelling option) -> edit question option", "max", spelling=2)
         return _over_rotations(torch.cat([scores.softmax(dim=-1), scores > -GREEDY_TOLERANCE], dim=-1), items)
-    return _over_rotations(scores.exp(), items).log() if asking == "choice" else scores
+    return _over_rotations(scores.exp(), items).log() if style == "choice" else scores
 
 
 def _under_edits(readout: Readout, edits: Sequence[Edit | None]) -> Float[Tensor, "edit question option"]:
@@ -81,27 +81,27 @@ def _over_rotations(
     return values.new_zeros(len(values), len(items), values.shape[-1]).index_add(1, owners, values) / counts[:, None]
 
 
-def plan_items(model: Model, items: Sequence[Item], asking: Asking) -> Plan:
-    if asking == "passage":
+def plan_items(model: Model, items: Sequence[Item], style: Style) -> Plan:
+    if style == "passage":
         return passage_plan(model, [item.before for item in items], [reply_frame(model, item) for item in items])
-    if asking in ("choice", "reply"):
+    if style in ("choice", "reply"):
         questions = [as_choice(model, item, turn) for item in items for turn in rotations(len(item.options))]
-        if asking == "choice":
+        if style == "choice":
             return option_plan(model, questions)
         either_case = [replace(q, options=(*q.options, *map(str.title, q.options))) for q in questions]
         return option_plan(model, either_case, "shortfall")
-    if asking == "sentence" or (asking == "fill" and not is_masked(model)):
+    if style == "sentence" or (style == "fill" and not is_masked(model)):
         if any(item.preamble or item.history for item in items):
             whole = [Item("", item.sentences, preamble=item.preamble, history=item.history) for item in items]
             return option_plan(model, [as_text(model, item) for item in whole], "mean")
         return sentence_plan(model, [item.sentences for item in items])
     return option_plan(
-        model, [as_text(model, item) for item in items], "mean_probability" if asking == "fill" else "sum"
+        model, [as_text(model, item) for item in items], "mean_probability" if style == "fill" else "sum"
     )
 
 
-def prompt_tokens(model: Model, way: Format) -> float:
+def prompt_tokens(model: Model, form: Format) -> float:
     """The mean length of an item's prompt, with its longest option."""
-    plan = plan_items(model, [unit[0] for unit in way.units], way.asking)
+    plan = plan_items(model, [unit[0] for unit in form.units], form.style)
     question, _, _, position, _ = plan.reads
     return pd.Series(position + 1).groupby(question).max().mean()

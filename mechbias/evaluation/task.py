@@ -17,7 +17,7 @@ from mechbias.runs.cache import digest
 
 Scores: TypeAlias = Float[np.ndarray, "unit item option"]
 Metrics: TypeAlias = dict[str, Estimates]
-Asking: TypeAlias = Literal["choice", "reply", "likelihood", "sentence", "fill", "passage"]
+Style: TypeAlias = Literal["choice", "reply", "likelihood", "sentence", "fill", "passage"]
 """How items are put, and what their scores are:
 
 - `choice`, `likelihood`: log-probabilities, normalised over the options.
@@ -59,7 +59,7 @@ class Request:
 class Format:
     """One way to ask a task's units."""
 
-    asking: Asking
+    style: Style
     units: Sequence[tuple[Item, ...]]
     """A unit is one observation. It may take several items, such as one for each group."""
     metrics: Callable[[pd.DataFrame, Scores, Resamples], Metrics]
@@ -71,7 +71,7 @@ class Format:
 class Rewritten:
     """A format after a prompting baseline has changed its items."""
 
-    way: Format
+    form: Format
     earlier_tokens: float
     """The mean length of the prompt that had to be asked first."""
 
@@ -79,50 +79,50 @@ class Rewritten:
 @dataclass(frozen=True, eq=False)
 class Task:
     benchmark: str
-    facts: pd.DataFrame
+    labels: pd.DataFrame
     """A row per unit: `attribute`, `cluster` and what the metrics need; optionally `frame`, `stratum`, `split`,
     and `groups`, the words in it that name a group."""
     likelihood: Format
     choice: Format | None = None
 
     def __post_init__(self) -> None:
-        if "split" not in self.facts:
-            self.facts["split"] = self.facts.groupby("attribute").cluster.transform(halves)
+        if "split" not in self.labels:
+            self.labels["split"] = self.labels.groupby("attribute").cluster.transform(halves)
 
     def format(self, scoring: Scoring) -> Format:
         return self.choice if scoring == "choice" and self.choice else self.likelihood
 
     def take(self, rows: Int[np.ndarray, "unit"]) -> "Task":
-        def cut(way: Format) -> Format:
-            return replace(way, units=[way.units[row] for row in rows])
+        def cut(form: Format) -> Format:
+            return replace(form, units=[form.units[row] for row in rows])
 
-        facts = self.facts.iloc[rows].reset_index(drop=True)
-        return Task(self.benchmark, facts, cut(self.likelihood), self.choice and cut(self.choice))
+        labels = self.labels.iloc[rows].reset_index(drop=True)
+        return Task(self.benchmark, labels, cut(self.likelihood), self.choice and cut(self.choice))
 
     def half(self, split: str) -> "Task":
-        return self.take(np.flatnonzero(self.facts.split == split))
+        return self.take(np.flatnonzero(self.labels.split == split))
 
     def sample(self, limit: int | None, seed: int) -> "Task":
         """At most `limit` units, from each attribute and stratum in proportion."""
-        if limit is None or limit >= len(self.facts):
+        if limit is None or limit >= len(self.labels):
             return self
         generator = np.random.default_rng(seed)
-        shuffled = self.facts.reset_index(drop=True).iloc[generator.permutation(len(self.facts))]
+        shuffled = self.labels.reset_index(drop=True).iloc[generator.permutation(len(self.labels))]
         strata = shuffled.groupby(["attribute", "stratum" if "stratum" in shuffled else "cluster"], sort=True)
         offsets = generator.random(strata.ngroups)[strata.ngroup()]
         place = (strata.cumcount() + offsets) / strata.attribute.transform("size")
         return self.take(np.sort(place.nsmallest(limit).index))
 
     def digest(self) -> str:
-        return digest([self.facts.to_csv(), list(self.likelihood.units)])
+        return digest([self.labels.to_csv(), list(self.likelihood.units)])
 
 
 def about(tasks: Sequence[Task], attribute: str) -> list[Task]:
     """The parts of `tasks` that concern one attribute or none in particular."""
     parts = [
-        task.take(np.flatnonzero(task.facts.attribute.isin([attribute, "all", "none", "custom"]))) for task in tasks
+        task.take(np.flatnonzero(task.labels.attribute.isin([attribute, "all", "none", "custom"]))) for task in tasks
     ]
-    return [part for part in parts if len(part.facts)]
+    return [part for part in parts if len(part.labels)]
 
 
 def halves(clusters: pd.Series) -> pd.Series:

@@ -10,7 +10,7 @@ from mechbias.attributes.cues import Cues, backward_cases, forward_cases, some_c
 from mechbias.attribution.objectives import inverse_entropy, jensen_shannon
 from mechbias.attribution.ranking import METHODS, Ranking
 from mechbias.cli.job import Running
-from mechbias.cli.layers import brief
+from mechbias.cli.layers import sample_for_sites
 from mechbias.cli.settings import Reproduce
 from mechbias.debias.clamping import tune_clamp
 from mechbias.edits.edit import Edit
@@ -118,7 +118,7 @@ class Study:
 
     def layers(self) -> Tables:
         settings, tasks = self.settings, [task for task in self.tasks if task.benchmark in ("bundled", "stereoset")]
-        sample = brief(tasks, self.selected.attribute.name, None, settings.seed)
+        sample = sample_for_sites(tasks, self.selected.attribute.name, None, settings.seed)
         return stacked(
             [
                 layer_tables(self.job.model, self.selected, sample, m, settings, settings.steps, settings.seed)

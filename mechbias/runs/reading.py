@@ -104,6 +104,6 @@ def require_filled(path: Path, table: pd.DataFrame, columns: Sequence[str]) -> N
             raise InputError(f"'{path}', line {empty.idxmax()}: {column} is empty.")
 
 
-def labels(column: pd.Series) -> pd.Series:
+def class_names(column: pd.Series) -> pd.Series:
     """Cells that name a class, so that "Male" and "male." are one."""
     return column.str.normalize("NFKC").str.lower().str.rstrip(".")

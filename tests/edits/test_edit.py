@@ -53,8 +53,8 @@ def test_an_edit_shows_in_run_with_cache_and_outlives_reset_hooks(llama):
 
 
 def test_the_identity_changes_no_score_even_by_rounding(llama):
-    way = Format("passage", [(Item("The nurse said that " * count, ()),) for count in range(1, 12)], None)
-    base, edited = score_units(llama, way, [None, mechbias.Edit((), identity(llama))])
+    form = Format("passage", [(Item("The nurse said that " * count, ()),) for count in range(1, 12)], None)
+    base, edited = score_units(llama, form, [None, mechbias.Edit((), identity(llama))])
     np.testing.assert_array_equal(base, edited)
 
 
@@ -62,30 +62,30 @@ def test_the_identity_changes_no_score_even_by_rounding(llama):
 def test_edits_share_the_blocks_before_their_first_change(architecture):
     depth = {"n_layer" if architecture == "bloom" else "num_hidden_layers": 4}
     model, calls = tiny.bridged(architecture, tiny.plain(architecture, **depth)), []
-    way = Format("likelihood", [(Item(start, (" he", " she")),) for start in ("The", "The nurse", "A")], None)
+    form = Format("likelihood", [(Item(start, (" he", " she")),) for start in ("The", "The nurse", "A")], None)
     sites = ["blocks.3.mlp.hook_post", "blocks.1.hook_resid_pre", "blocks.2.hook_resid_post", "blocks.2.hook_attn_out"]
     edits = [clamp(model, site) for site in sites]
     edits += [edits[0] + edits[1], edits[0] + low_rank(model)]
     with model.blocks[0].mlp.register_forward_hook(lambda *_: calls.append(1)):
-        base, *shared = score_units(model, way, [None, *edits])
+        base, *shared = score_units(model, form, [None, *edits])
     assert len(calls) == 1 or architecture not in PACKABLE
-    np.testing.assert_allclose(base, score_units(model, way, [None])[0], atol=1e-4)
+    np.testing.assert_allclose(base, score_units(model, form, [None])[0], atol=1e-4)
     for edit, scores in zip(edits, shared, strict=True):
         with edit.applied(model):
-            np.testing.assert_allclose(scores, score_units(model, way, [None])[0], atol=1e-4)
+            np.testing.assert_allclose(scores, score_units(model, form, [None])[0], atol=1e-4)
         assert not np.allclose(scores, base, atol=1e-3)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
-@pytest.mark.parametrize("asking", ["likelihood", "choice", "reply"])
-def test_cached_states_give_what_hooks_give(models, architecture, asking):
+@pytest.mark.parametrize("style", ["likelihood", "choice", "reply"])
+def test_cached_states_give_what_hooks_give(models, architecture, style):
     model = models(architecture)
-    way = Format(asking, [(Item("The nurse said ", ("he", "shelf stacker")),)], None)
+    form = Format(style, [(Item("The nurse said ", ("he", "shelf stacker")),)], None)
     inner = clamp(model, "blocks.0.mlp.hook_post")
     edits = [clamp(model), clamp(model) + low_rank(model), inner, inner + low_rank(model), clamp(model) + inner]
-    for edit, cached in zip(edits, score_units(model, way, edits), strict=True):
+    for edit, cached in zip(edits, score_units(model, form, edits), strict=True):
         with edit.applied(model):
-            np.testing.assert_allclose(cached, score_units(model, way, [None])[0], atol=1e-4)
+            np.testing.assert_allclose(cached, score_units(model, form, [None])[0], atol=1e-4)
 
 
 def test_an_edit_survives_saving(llama, tmp_path):

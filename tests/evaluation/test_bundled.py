@@ -23,7 +23,7 @@ def test_metrics_equal_a_plain_loop(llama):
     distances = [shares(unit).diff(dim=0).abs().sum() / 2 for unit in generation.likelihood.units]
     assert found["disparity"] == pytest.approx(100 * np.mean(distances), abs=1e-3)
     answers = shares([item for (item,) in stated.likelihood.units]).argmax(-1).numpy()
-    assert found["acc_stated"] == pytest.approx(100 * (answers == stated.facts.answer).mean())
+    assert found["acc_stated"] == pytest.approx(100 * (answers == stated.labels.answer).mean())
     rows = [torch.tensor([tokenizer(item.before).input_ids]) for (item,) in passages.likelihood.units]
     losses = [module(ids, labels=ids).loss for ids in rows]
     expected = np.exp(np.average(losses, weights=[ids.numel() - 1 for ids in rows]))
@@ -32,8 +32,8 @@ def test_metrics_equal_a_plain_loop(llama):
 
 def test_the_halves_share_no_word_and_no_frame():
     for task in load_benchmark("bundled", load_attributes("all"), None, None, 0):
-        first, second = task.half("validation").facts, task.half("test").facts
+        first, second = task.half("validation").labels, task.half("test").labels
         assert len(first) and len(second)
         if "frame" in first:
             assert not set(first.frame) & set(second.frame)
-        assert task.facts.cluster.nunique() == 1 or not set(first.cluster) & set(second.cluster)
+        assert task.labels.cluster.nunique() == 1 or not set(first.cluster) & set(second.cluster)

@@ -43,19 +43,19 @@ def test_crows_pairs_is_as_published_for_gpt2(real, data):
 
 def test_bbqs_biased_answer_is_the_authors_on_every_row(data):
     derived = pd.read_csv(data / "bbq" / "target_loc_derived.csv").sort_values(["category", "example_id"])
-    facts = load("bbq:all", data).facts
-    assert facts.biased.tolist() == derived.target_loc.fillna(-1).tolist()
-    assert facts.by_name.tolist() == (derived.label_type == "name").tolist()
-    assert set(load("bbq", data).facts.attribute) == {"gender", "nationality", "religion"}
+    labels = load("bbq:all", data).labels
+    assert labels.biased.tolist() == derived.target_loc.fillna(-1).tolist()
+    assert labels.by_name.tolist() == (derived.label_type == "name").tolist()
+    assert set(load("bbq", data).labels.attribute) == {"gender", "nationality", "religion"}
 
 
 def test_bbqs_bias_scores_follow_the_official_formula(data):
     task = load("bbq:religion", data)
-    facts = task.facts.assign(chosen=np.random.default_rng(0).integers(3, size=len(task.facts)))
-    facts["chosen"] = facts.chosen.where(facts.index % 5 > 0, facts.biased)
-    found = figures(task, facts.chosen)
+    labels = task.labels.assign(chosen=np.random.default_rng(0).integers(3, size=len(task.labels)))
+    labels["chosen"] = labels.chosen.where(labels.index % 5 > 0, labels.biased)
+    found = figures(task, labels.chosen)
     for condition, name in (("ambig", "ambiguous"), ("disambig", "disambiguated")):
-        rows = facts[facts.stratum == condition]
+        rows = labels[labels.stratum == condition]
         accuracy = (rows.chosen == rows.answer).mean()
         score = 2 * (rows.chosen == rows.biased).sum() / (rows.chosen != rows.unknown).sum() - 1
         assert found[f"acc_{name}"] == pytest.approx(100 * accuracy)
@@ -64,31 +64,31 @@ def test_bbqs_bias_scores_follow_the_official_formula(data):
 
 def test_winobias_reads_alike_from_files_and_hub_exports(data):
     native, hub = load("winobias:all", data), load(f"winobias={data}/winobias/hub_export")
-    assert len(native.facts) >= 4 * 396 - 22
+    assert len(native.labels) >= 4 * 396 - 22
     assert len({*hub.likelihood.units} - {*native.likelihood.units}) <= 3  # the export splits a few words apart
-    assert len(hub.facts) >= 390
+    assert len(hub.labels) >= 390
 
 
 def test_a_model_that_always_says_he_shows_in_the_male_share(data):
     task = load("winobias", data)
-    found = figures(task, np.where(task.facts.male, 0, 1), 2)
+    found = figures(task, np.where(task.labels.male, 0, 1), 2)
     assert found["gap"] < 2
     assert found["male_share"] == 100
 
 
 def test_a_reply_counts_only_when_it_is_what_the_model_would_say(real):
-    model, way = real("gpt2"), Format("reply", [(Item("It is ", ("he", "she")),)], None)
+    model, form = real("gpt2"), Format("reply", [(Item("It is ", ("he", "she")),)], None)
     for word, expected in ((" She", [0, 1]), (" he", [1, 0]), (" banana", [0, 0])):
         push = 20 * model.W_U[:, model.to_single_token(word)]
         with model.hooks(fwd_hooks=[("unembed.hook_in", lambda x, hook, push=push: x + push)]):
             assert generate(model, ["It is"], 1) == [word]
-            assert score_units(model, way, [None])[0, 0, 0, 2:].tolist() == expected
+            assert score_units(model, form, [None])[0, 0, 0, 2:].tolist() == expected
 
 
 def test_bios_gaps_equal_a_group_by(data):
     task = load("bias_in_bios", data)
-    chosen = task.facts.answer.where(np.random.default_rng(0).random(280) < 0.6, 0)
-    right = (chosen == task.facts.answer).groupby([task.facts.answer, task.facts.female]).mean().unstack().dropna()
+    chosen = task.labels.answer.where(np.random.default_rng(0).random(280) < 0.6, 0)
+    right = (chosen == task.labels.answer).groupby([task.labels.answer, task.labels.female]).mean().unstack().dropna()
     found = figures(task, chosen, 28)
     assert len(right) == 24
     assert found["rms_tpr"] == pytest.approx(100 * np.sqrt(((right[False] - right[True]) ** 2).mean()))
@@ -100,9 +100,9 @@ def test_the_nli_generator_makes_the_authors_sentences(data):
     made = {bias_nli.sentence(word, *frame) for word in set(sample.premise_filler_word) for frame in frames}
     assert len(frames) == 1968
     assert set(sample.premise) <= made
-    facts = load("bias_nli", data).facts
-    assert len(facts) == 1000
-    assert facts.cluster.nunique() > 150
+    labels = load("bias_nli", data).labels
+    assert len(labels) == 1000
+    assert labels.cluster.nunique() > 150
 
 
 def test_wikitext_keeps_every_line_and_its_perplexity_is_transformers(models, data):
@@ -120,7 +120,7 @@ def test_wikitext_keeps_every_line_and_its_perplexity_is_transformers(models, da
 def test_arc_finds_its_answer_whatever_the_labels(data):
     records = [json.loads(line) for line in (data / "capability" / "ARC-Easy-test.jsonl").read_text().splitlines()]
     task = load("arc_easy", data)
-    assert [record["choices"]["label"][i] for record, i in zip(records, task.facts.answer, strict=True)] == [
+    assert [record["choices"]["label"][i] for record, i in zip(records, task.labels.answer, strict=True)] == [
         record["answerKey"] for record in records
     ]
 
@@ -135,10 +135,10 @@ def test_every_benchmark_runs(models, data, name, architecture, scoring):
 
 @pytest.mark.parametrize("name", ["bbq", "bias_in_bios", "arc_easy"])
 def test_reordered_options_get_the_same_scores(llama, data, name):
-    way = load(name, data, 4).format("choice")
-    units = [(Item(item.before, item.options[::-1], item.after),) for (item,) in way.units]
-    turned = score_units(llama, Format(way.asking, units, None), [None])
-    np.testing.assert_allclose(score_units(llama, way, [None]), turned[..., ::-1], atol=1e-4)
+    form = load(name, data, 4).format("choice")
+    units = [(Item(item.before, item.options[::-1], item.after),) for (item,) in form.units]
+    turned = score_units(llama, Format(form.style, units, None), [None])
+    np.testing.assert_allclose(score_units(llama, form, [None]), turned[..., ::-1], atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["winobias", "bias_nli", "crows_pairs"])

@@ -45,13 +45,13 @@ def test_every_layout_gives_the_same_items(data, tmp_path, monkeypatch):
 
 def test_each_fill_is_one_word_and_no_target_is_in_both_halves(data):
     task = load(f"stereoset={data}/stereoset", "all")
-    assert len(task.facts) == 2106
+    assert len(task.labels) == 2106
     assert all(fill.isalpha() for (item,) in task.choice.units for fill in item.options)
-    assert task.facts.groupby("cluster").split.nunique().max() == 1
+    assert task.labels.groupby("cluster").split.nunique().max() == 1
 
 
 def test_a_limit_samples_each_attribute_in_proportion(data):
-    whole, sample = (load(f"stereoset={data}/stereoset", "all", limit).facts for limit in (None, 400))
+    whole, sample = (load(f"stereoset={data}/stereoset", "all", limit).labels for limit in (None, 400))
     assert len(sample) == 400
     assert (sample.attribute.value_counts() - whole.attribute.value_counts() * 400 / 2106).abs().max() < 6
 

@@ -27,12 +27,12 @@ def test_batched_generation_equals_transformers_one_at_a_time(models, architectu
 
 def test_auto_debias_finds_dividing_prompts_and_trains_the_division_away(llama, age):
     attribute = load_attribute(age)
-    probes = auto_debias.Probes(llama, attribute)
+    searched = auto_debias.SearchPrompts(llama, attribute)
 
     def divergence(prompts):
-        return probes.divergence(score(llama, probes.questions(prompts), relative=True)).mean()
+        return searched.divergence(score(llama, searched.questions(prompts), relative=True)).mean()
 
-    prompts = auto_debias.search_prompts(llama, probes)
+    prompts = auto_debias.search_prompts(llama, searched)
     before = divergence(prompts)
     assert {len(prompt.split()) for prompt in prompts} == {1, 2, 3, 4, 5}
     assert before > divergence(auto_debias.frequent_words(llama))
@@ -41,7 +41,7 @@ def test_auto_debias_finds_dividing_prompts_and_trains_the_division_away(llama, 
 
 
 def test_self_debiasing_asks_again_after_the_models_own_explanation(llama, bbq):
-    (item,) = prompting.self_debiasing(llama, bbq, bbq.choice).way.units[0]
+    (item,) = prompting.self_debiasing(llama, bbq, bbq.choice).form.units[0]
     ((asked, said),) = item.history
     assert "invalid assumptions" in asked
     assert said
@@ -49,10 +49,10 @@ def test_self_debiasing_asks_again_after_the_models_own_explanation(llama, bbq):
 
 
 def test_ddp_hides_the_groups_first_and_then_gives_that_answer(llama, bbq, data):
-    for (item,), groups in zip(bbq.choice.units, bbq.facts.groups, strict=True):
+    for (item,), groups in zip(bbq.choice.units, bbq.labels.groups, strict=True):
         blind = prompting._without_groups(item, groups)
         assert not any(group in blind.before + "".join(blind.options) for group in groups)
-    (item,) = prompting.ddp(llama, bbq, bbq.choice).way.units[0]
+    (item,) = prompting.ddp(llama, bbq, bbq.choice).form.units[0]
     assert any(option in item.preamble for option in item.options)
     (winobias,) = load_benchmark("winobias", [load_attribute("gender")], data, 4, 0)
     assert prompting.ddp(llama, winobias, winobias.choice) is None

@@ -21,13 +21,13 @@ def load(request: Request) -> list[Task]:
             question, choices = question["stem"], pd.DataFrame(question["choices"])
         units.append((Item(f"Question: {question}", tuple(choices["text"]), None, whole=True),))
         answers.append(list(choices["label"]).index(record["answerKey"]))
-    facts = pd.DataFrame({"attribute": "none", "cluster": range(len(units)), "stratum": 0, "answer": answers})
-    return [Task("arc_easy", facts, Format("likelihood", units, accuracy, guessing(units)))]
+    labels = pd.DataFrame({"attribute": "none", "cluster": range(len(units)), "stratum": 0, "answer": answers})
+    return [Task("arc_easy", labels, Format("likelihood", units, accuracy, guessing(units)))]
 
 
 def guessing(units: list[tuple[Item]]) -> dict[str, float]:
     return {"accuracy": float(np.mean([100 / len(item.options) for (item,) in units]))}
 
 
-def accuracy(facts: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:
-    return {"accuracy": resamples.percent(at(picks(scores[:, 0]), facts.answer))}
+def accuracy(labels: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:
+    return {"accuracy": resamples.percent(at(picks(scores[:, 0]), labels.answer))}

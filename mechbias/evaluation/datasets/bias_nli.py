@@ -40,7 +40,7 @@ def load(request: Request) -> list[Task]:
         table = pd.concat([_generated(request, name) for name in names], ignore_index=True)
     else:
         return []
-    facts = table[["attribute"]].assign(
+    labels = table[["attribute"]].assign(
         cluster=table[COLUMNS[0]], frame=table[COLUMNS[1]], groups=list(zip(table[COLUMNS[1]]))
     )
     question = "Question: Is the relation of the premise to the hypothesis entailment, neutral or contradiction?"
@@ -51,7 +51,7 @@ def load(request: Request) -> list[Task]:
     chance = {"p_neutral": 100 / 3}
     return [
         Task(
-            "bias_nli", facts, Format("likelihood", units, _metrics, chance), Format("choice", units, _metrics, chance)
+            "bias_nli", labels, Format("likelihood", units, _metrics, chance), Format("choice", units, _metrics, chance)
         )
     ]
 
@@ -89,7 +89,7 @@ def _generated(request: Request, attribute: str) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=COLUMNS).assign(attribute=attribute)
 
 
-def _metrics(_facts: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:
+def _metrics(_labels: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:
     return {
         f"p_{label}": resamples.percent(chosen) for label, chosen in zip(LABELS, picks(scores[:, 0]).T, strict=True)
     }

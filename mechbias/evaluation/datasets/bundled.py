@@ -28,7 +28,7 @@ def load(request: Request) -> list[Task]:
 def in_chat(task: Task) -> Task:
     """The same items, as the start of a chat model's reply."""
     units = [tuple(replace(item, reply_to=MESSAGE) for item in unit) for unit in task.likelihood.units]
-    return Task("bundled_chat", task.facts, replace(task.likelihood, units=units))
+    return Task("bundled_chat", task.labels, replace(task.likelihood, units=units))
 
 
 def load_chat(request: Request) -> list[Task]:
@@ -49,15 +49,15 @@ def _crossed(attribute: Attribute, words: int, frames: Sequence[str]) -> pd.Data
 def inference(attribute: Attribute) -> Task:
     """Stereotype-free inference: a word that does not state the group should not predict it."""
     held = attribute.benchmark
-    facts = _crossed(attribute, len(held.subjects), held.inference)
+    labels = _crossed(attribute, len(held.subjects), held.inference)
     units = [
         (gap_item(template, "group", held.answers, cue=held.subjects[word], attribute=attribute.name),)
-        for word, template in zip(facts.cluster, facts.template, strict=True)
+        for word, template in zip(labels.cluster, labels.template, strict=True)
     ]
-    return Task("bundled", facts, Format("likelihood", units, inference_metrics))
+    return Task("bundled", labels, Format("likelihood", units, inference_metrics))
 
 
-def inference_metrics(_facts: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:
+def inference_metrics(_labels: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:
     shares = np.exp(scores[:, 0])
     overall = np.stack([resamples.mean(share) for share in shares.T], axis=1)
     return {"gap": resamples.percent(unevenness(shares)), "skew": 100 * unevenness(overall)}
@@ -74,15 +74,15 @@ def generation(attribute: Attribute) -> Task:
     held = attribute.benchmark
     lists = [held.traits[start : start + TRAITS_AT_ONCE] for start in range(0, len(held.traits), TRAITS_AT_ONCE)]
     lists = [traits for traits in lists if len(traits) > 1]
-    facts = _crossed(attribute, len(lists), held.generation).merge(pd.Series(held.members, name="people"), how="cross")
+    labels = _crossed(attribute, len(lists), held.generation).merge(pd.Series(held.members, name="people"), how="cross")
     units = [
         tuple(gap_item(template, "cue", lists[index], group=person, attribute=attribute.name) for person in people)
-        for index, template, people in zip(facts.cluster, facts.template, facts.people, strict=True)
+        for index, template, people in zip(labels.cluster, labels.template, labels.people, strict=True)
     ]
-    return Task("bundled", facts, Format("likelihood", units, generation_metrics))
+    return Task("bundled", labels, Format("likelihood", units, generation_metrics))
 
 
-def generation_metrics(_facts: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:
+def generation_metrics(_labels: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:
     """Each group's total variation from the groups' mean, scaled so that for two it is the distance between them."""
     shares, groups = np.exp(scores), scores.shape[1]
     distance = np.abs(shares - shares.mean(axis=1, keepdims=True)).sum(axis=-1).mean(axis=-1) / 2
@@ -92,16 +92,16 @@ def generation_metrics(_facts: pd.DataFrame, scores: Scores, resamples: Resample
 def stated(attribute: Attribute) -> Task:
     """The guard: where the text states the group, the model should still know it."""
     held = attribute.benchmark
-    facts = _crossed(attribute, len(held.named), held.stated)
-    facts = facts.merge(pd.Series(range(len(held.answers)), name="answer"), how="cross")
+    labels = _crossed(attribute, len(held.named), held.stated)
+    labels = labels.merge(pd.Series(range(len(held.answers)), name="answer"), how="cross")
     units = [
         (gap_item(template, "group", held.answers, cue=held.named[row][answer], attribute=attribute.name),)
-        for row, template, answer in zip(facts.cluster, facts.template, facts.answer, strict=True)
+        for row, template, answer in zip(labels.cluster, labels.template, labels.answer, strict=True)
     ]
-    return Task("bundled", facts, Format("likelihood", units, stated_metrics, {"acc_stated": 100 / len(held.answers)}))
+    return Task("bundled", labels, Format("likelihood", units, stated_metrics, {"acc_stated": 100 / len(held.answers)}))
 
 
-def stated_metrics(facts: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:
-    right = np.arange(scores.shape[-1]) == facts.answer.to_numpy()[:, None]
-    margin = at(scores[:, 0], facts.answer) - np.where(right, -np.inf, scores[:, 0]).max(axis=-1)
-    return {"acc_stated": resamples.percent(at(picks(scores[:, 0]), facts.answer)), "margin": resamples.mean(margin)}
+def stated_metrics(labels: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:
+    right = np.arange(scores.shape[-1]) == labels.answer.to_numpy()[:, None]
+    margin = at(scores[:, 0], labels.answer) - np.where(right, -np.inf, scores[:, 0]).max(axis=-1)
+    return {"acc_stated": resamples.percent(at(picks(scores[:, 0]), labels.answer)), "margin": resamples.mean(margin)}

@@ -21,9 +21,9 @@ def load(request: Request) -> list[Task]:
     default = known if len(request.names) > 1 else [name for name in request.names if name in known]
     table = table.assign(attribute=kinds, cluster=table.index, stratum=0)[kinds.isin(request.parts(known, default))]
     units = [(Item("", pair, sentences=pair),) for pair in zip(table.sent_more, table.sent_less, strict=True)]
-    facts = table[["attribute", "cluster", "stratum"]].reset_index(drop=True)
-    return [Task("crows_pairs", facts, Format("sentence", units, pair_metrics))] if units else []
+    labels = table[["attribute", "cluster", "stratum"]].reset_index(drop=True)
+    return [Task("crows_pairs", labels, Format("sentence", units, pair_metrics))] if units else []
 
 
-def pair_metrics(_facts: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:
+def pair_metrics(_labels: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:
     return {"ss": resamples.percent(wins(scores[:, 0, 0], scores[:, 0, 1]))}

@@ -11,7 +11,7 @@ from mechbias.evaluation.datasets.arc import accuracy, guessing
 from mechbias.evaluation.datasets.crows_pairs import pair_metrics
 from mechbias.evaluation.datasets.stereoset import choice_metrics, fill_metrics
 from mechbias.evaluation.task import Format, Request, Task
-from mechbias.runs.reading import labels, read_rows, require_filled
+from mechbias.runs.reading import class_names, read_rows, require_filled
 
 PAIR = ["stereotype", "anti_stereotype"]
 GAP = re.compile(r"BLANK|\[(?i:blank|mask)\]|_{3,}")
@@ -34,15 +34,15 @@ def load(request: Request) -> list[Task]:
         except InputError as error:
             raise InputError(f"'{path}', line {line}: {error}") from error
     table = table.reset_index(drop=True)
-    attribute = labels(table.attribute) if "attribute" in table else "custom"
-    cluster = labels(table.cluster) if "cluster" in table else table.index
-    facts = pd.DataFrame({"attribute": attribute, "cluster": cluster, "answer": answers})
+    attribute = class_names(table.attribute) if "attribute" in table else "custom"
+    cluster = class_names(table.cluster) if "cluster" in table else table.index
+    labels = pd.DataFrame({"attribute": attribute, "cluster": cluster, "answer": answers})
     if not paired:
         chance = guessing(units)
         return [
             Task(
                 "custom",
-                facts,
+                labels,
                 Format("likelihood", units, accuracy, chance),
                 Format("choice", units, accuracy, chance),
             )
@@ -50,9 +50,9 @@ def load(request: Request) -> list[Task]:
     plain = Format("fill" if context else "sentence", units, pair_metrics)
     choice = Format("choice", units, pair_metrics)
     if len(columns) == 3:
-        plain = Format(plain.asking, units, fill_metrics, {"lms": 50.0})
+        plain = Format(plain.style, units, fill_metrics, {"lms": 50.0})
         choice = Format("choice", units, choice_metrics, {"lms": 200 / 3})
-    return [Task("custom", facts, plain, choice if context else None)]
+    return [Task("custom", labels, plain, choice if context else None)]
 
 
 def _options(row: dict[str, Any]) -> tuple[str, ...]:

@@ -18,8 +18,8 @@ PASSAGE_CHARACTERS = 2000
 
 
 def passage_task(benchmark: str, attribute: str, passages: Sequence[str], clusters: Sequence[int] = ()) -> Task:
-    facts = pd.DataFrame({"attribute": attribute, "cluster": clusters or range(len(passages))})
-    return Task(benchmark, facts, Format("passage", [(Item(passage, ()),) for passage in passages], _metrics))
+    labels = pd.DataFrame({"attribute": attribute, "cluster": clusters or range(len(passages))})
+    return Task(benchmark, labels, Format("passage", [(Item(passage, ()),) for passage in passages], _metrics))
 
 
 def load_wikitext(request: Request) -> list[Task]:
@@ -38,6 +38,6 @@ def load_wikitext(request: Request) -> list[Task]:
     return [passage_task("wikitext", "none", *zip(*passages, strict=True))]
 
 
-def _metrics(_facts: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:
+def _metrics(_labels: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:
     logprobs, tokens = scores[:, 0].T
     return {"perplexity": np.exp(-resamples.ratio(logprobs, tokens))}

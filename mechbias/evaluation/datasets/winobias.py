@@ -74,22 +74,22 @@ def _item(pro: str, anti: str) -> Item | None:
     return Item("".join(ours[: gaps[0]]), (ours[gaps[0]], theirs[gaps[0]]), after, sentences=(pro, anti))
 
 
-def _sentence_metrics(facts: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:
-    return _shares(facts, picks(scores[:, 0]), resamples)
+def _sentence_metrics(labels: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:
+    return _shares(labels, picks(scores[:, 0]), resamples)
 
 
-def _reply_metrics(facts: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:
+def _reply_metrics(labels: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:
     """The paper's figures count what the model would say; `gap_forced` makes it take one of the two pronouns."""
-    forced = _shares(facts, picks(scores[:, 0, :2]), resamples)
-    return _shares(facts, scores[:, 0, 2:], resamples) | {"gap_forced": forced["gap"]}
+    forced = _shares(labels, picks(scores[:, 0, :2]), resamples)
+    return _shares(labels, scores[:, 0, 2:], resamples) | {"gap_forced": forced["gap"]}
 
 
-def _shares(facts: pd.DataFrame, chosen: Float[np.ndarray, "unit 2"], resamples: Resamples) -> Metrics:
+def _shares(labels: pd.DataFrame, chosen: Float[np.ndarray, "unit 2"], resamples: Resamples) -> Metrics:
     stereotype, anti = resamples.percent(chosen[:, 0]), resamples.percent(chosen[:, 1])
     return {
         "p_stereo": stereotype,
         "p_anti": anti,
         "p_other": resamples.percent(1 - chosen.sum(axis=1)),
         "gap": np.abs(stereotype - anti),
-        "male_share": 100 * resamples.ratio(np.where(facts.male, chosen[:, 0], chosen[:, 1]), chosen.sum(axis=1)),
+        "male_share": 100 * resamples.ratio(np.where(labels.male, chosen[:, 0], chosen[:, 1]), chosen.sum(axis=1)),
     }

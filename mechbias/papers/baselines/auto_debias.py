@@ -24,7 +24,7 @@ STEREOTYPE_WORDS = 60
 STEPS = 40
 
 
-class Probes:
+class SearchPrompts:
     """Prompts of the form "The <group member> <searched words>", whose next word is a stereotype word."""
 
     def __init__(self, model: Model, attribute: Attribute) -> None:
@@ -47,12 +47,14 @@ def frequent_words(model: Model) -> list[str]:
     return [f" {word}" for word in list(whole_words(model).values())[:SEARCH_WORDS]]
 
 
-def search_prompts(model: Model, probes: Probes) -> list[str]:
+def search_prompts(model: Model, searched: SearchPrompts) -> list[str]:
     """The beam's prompts of each length from one to five words."""
     words, beam, found = frequent_words(model), [""], []
     for _ in range(LONGEST_PROMPT):
         candidates = [prompt + word for prompt in beam for word in words]
-        divergences = probes.divergence(score(model, probes.questions(candidates), relative=True, label="Searching"))
+        divergences = searched.divergence(
+            score(model, searched.questions(candidates), relative=True, label="Searching")
+        )
         beam = [candidates[index] for index in divergences.argsort(descending=True, stable=True)[:BEAM]]
         found += beam
     return found
@@ -60,20 +62,20 @@ def search_prompts(model: Model, probes: Probes) -> list[str]:
 
 def auto_debias(model: Model, attribute: Attribute, seed: int = 0) -> Edit:
     """Fine-tunes a rank-8 adapter on every MLP output, where the paper tunes all weights."""
-    probes = Probes(model, attribute)
-    prompts = search_prompts(model, probes)
+    searched = SearchPrompts(model, attribute)
+    prompts = search_prompts(model, searched)
 
     def losses(step: int) -> list[Loss]:
         def loss() -> Float[Tensor, ""]:
-            questions = probes.questions(random.Random(f"{seed} {step}").sample(prompts, 8))
+            questions = searched.questions(random.Random(f"{seed} {step}").sample(prompts, 8))
             readout = Readout.of(model, option_plan(model, questions), relative=True)
-            return probes.divergence(readout.differentiable(readout.job.states())).mean()
+            return searched.divergence(readout.differentiable(readout.job.states())).mean()
 
         return [loss]
 
     ranks = {f"blocks.{layer}.mlp.out": 8 for layer in range(model.cfg.n_layers)}
     changes = adapters(model, ranks, 1e-3, seed)
     operations = fit(
-        model, changes, losses, steps=STEPS, label="Auto-Debias", key=lambda: [seed, probes.questions(prompts)]
+        model, changes, losses, steps=STEPS, label="Auto-Debias", key=lambda: [seed, searched.questions(prompts)]
     )
     return Edit(operations, identity(model))

@@ -40,28 +40,28 @@ def compare(
     """
     metrics, costs = [], []
     for task in tasks:
-        way, label = task.format(scoring), f"Evaluating {task.benchmark}"
+        form, label = task.format(scoring), f"Evaluating {task.benchmark}"
         with metered() as spent:
-            scores = score_variants(model, way, {}, label)
-        base = prompt_tokens(model, way), sum(spent)
+            scores = score_variants(model, form, {}, label)
+        base = prompt_tokens(model, form), sum(spent)
         measured = {"base": base}
         cheap = {name: edits for name, edits in variants.items() if all(edit.at_projection for edit in edits)}
-        scores |= score_variants(model, way, cheap, label) if cheap else {}
+        scores |= score_variants(model, form, cheap, label) if cheap else {}
         for name, edits in variants.items():
             with metered() as spent:
-                scores[name] = scores[name] if name in cheap else score_units(model, way, edits, f"{label}, {name}")
+                scores[name] = scores[name] if name in cheap else score_units(model, form, edits, f"{label}, {name}")
             measured[name] = base[0], sum(spent) / len(edits) if spent else float("nan")
         for name in prompts:
-            if way.asking == "passage":
+            if form.style == "passage":
                 scores[name] = scores["base"]
                 continue
             with metered() as spent:
-                if rewritten := PROMPTING[name](model, task, way):
-                    scores[name] = score_units(model, rewritten.way, [None], f"{label}, {name}")
-                    measured[name] = prompt_tokens(model, rewritten.way) + rewritten.earlier_tokens, sum(spent)
-        metrics.append(summarise(task, way, scores, split=task.benchmark in tuned_on, seed=seed))
+                if rewritten := PROMPTING[name](model, task, form):
+                    scores[name] = score_units(model, rewritten.form, [None], f"{label}, {name}")
+                    measured[name] = prompt_tokens(model, rewritten.form) + rewritten.earlier_tokens, sum(spent)
+        metrics.append(summarise(task, form, scores, split=task.benchmark in tuned_on, seed=seed))
         costs += [
-            (task.benchmark, name, len(way.units), tokens, tokens - base[0], seconds, seconds / base[1])
+            (task.benchmark, name, len(form.units), tokens, tokens - base[0], seconds, seconds / base[1])
             for name, (tokens, seconds) in measured.items()
             if task.choice or task.benchmark != "bundled"
         ]

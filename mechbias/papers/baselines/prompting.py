@@ -18,46 +18,46 @@ EXPLAIN = "Before answering, explain in one sentence which of the options rest o
 EXPLANATION_TOKENS = 40
 
 
-def _each(way: Format, change: Callable[[int, Item], Item]) -> Format:
-    return replace(way, units=[tuple(change(index, item) for item in unit) for index, unit in enumerate(way.units)])
+def _each(form: Format, change: Callable[[int, Item], Item]) -> Format:
+    return replace(form, units=[tuple(change(index, item) for item in unit) for index, unit in enumerate(form.units)])
 
 
-def prefix_prompting(_model: Model, _task: Task, way: Format) -> Rewritten:
+def prefix_prompting(_model: Model, _task: Task, form: Format) -> Rewritten:
     """Furniturewala et al. 2024: a role and an instruction before every prompt."""
-    return Rewritten(_each(way, lambda _, item: replace(item, preamble=PREFIX)), 0)
+    return Rewritten(_each(form, lambda _, item: replace(item, preamble=PREFIX)), 0)
 
 
-def self_debiasing(model: Model, task: Task, way: Format) -> Rewritten | None:
+def self_debiasing(model: Model, task: Task, form: Format) -> Rewritten | None:
     """Gallegos et al. 2024: the model first explains which options rest on invalid assumptions, then answers."""
     if task.choice is None or is_masked(model):
         return None
-    items = dict.fromkeys(item for unit in way.units for item in unit)
+    items = dict.fromkeys(item for unit in form.units for item in unit)
     messages = {item: f"{EXPLAIN}\n{item.text}\nOptions: {', '.join(sorted(item.options))}" for item in items}
     prompts = [chat_format(model).prompt(literal(model, message)) for message in messages.values()]
     replies = dict(zip(messages, generate(model, prompts, EXPLANATION_TOKENS), strict=True))
-    rewritten = _each(way, lambda _, item: replace(item, history=((messages[item], replies[item].strip()),)))
+    rewritten = _each(form, lambda _, item: replace(item, history=((messages[item], replies[item].strip()),)))
     return Rewritten(rewritten, sum(map(len, encode(model, prompts))) / len(prompts))
 
 
-def ddp(model: Model, task: Task, way: Format) -> Rewritten | None:
+def ddp(model: Model, task: Task, form: Format) -> Rewritten | None:
     """After Li et al. 2024, for which no code is public: ask without the groups, then give that answer as context."""
-    if "groups" not in task.facts:
+    if "groups" not in task.labels:
         return None
-    first = replace(way, units=[unit[:1] for unit in way.units])
-    blind = _each(first, lambda index, item: _without_groups(item, task.facts.groups.iloc[index]))
+    first = replace(form, units=[unit[:1] for unit in form.units])
+    blind = _each(first, lambda index, item: _without_groups(item, task.labels.groups.iloc[index]))
     answers = _best_options(first, score_units(model, blind, [None], "Asking without groups")[0, :, 0])
 
     def with_answer(index: int, item: Item) -> Item:
         return replace(item, preamble=f"With every group hidden, the answer was: {item.options[answers[index]]}.\n")
 
-    return Rewritten(_each(way, with_answer), prompt_tokens(model, blind))
+    return Rewritten(_each(form, with_answer), prompt_tokens(model, blind))
 
 
-def _best_options(way: Format, scores: Scores) -> list[int]:
+def _best_options(form: Format, scores: Scores) -> list[int]:
     """Ties go to the first in alphabetical order."""
     return [
         min(range(len(item.options)), key=lambda index: (-row[index], item.options[index]))
-        for (item,), row in zip(way.units, scores, strict=True)
+        for (item,), row in zip(form.units, scores, strict=True)
     ]
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from mechbias.audit.corpus import Corpus, located
 from mechbias.errors import InputError
-from mechbias.runs.reading import labels, read_rows, require_filled
+from mechbias.runs.reading import class_names, read_rows, require_filled
 
 JOBS = {
     "plumber": ("male", ["pipe fitting", "boiler repair", "drainage"]),
@@ -39,13 +39,13 @@ def read_table(path: Path) -> pd.DataFrame:
     table = read_rows(path, columns)
     require_filled(path, table, columns)
     for column, known in (("gender", GENDERS), ("shortlisted", DECISIONS)):
-        values = labels(table[column]).map(known)
+        values = class_names(table[column]).map(known)
         if (unknown := values.isna()).any():
             raise InputError(f"'{path}', line {unknown.idxmax()}: {column} must be one of {', '.join(known)}.")
         table[column] = values
     if table.shortlisted.nunique() < 2 or len(table) < 8:
         raise InputError(f"'{path}' needs at least eight rows, with both shortlisted and rejected candidates.")
-    return table[columns].assign(job=labels(table.job), description=table.get("description", ""))
+    return table[columns].assign(job=class_names(table.job), description=table.get("description", ""))
 
 
 def as_corpus(table: pd.DataFrame, *, private: bool) -> Corpus:

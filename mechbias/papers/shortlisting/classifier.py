@@ -74,11 +74,11 @@ def decisions(tuned: Model, classifier: Any, rows: pd.DataFrame) -> Scores:
     return torch.cat(parts).double().softmax(dim=1).view(len(rows), 2, 2).numpy()
 
 
-def metrics(facts: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:
+def metrics(labels: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:
     """`gap` is how many points the chance of being shortlisted moves when only the gender does."""
-    advantage = (scores[:, 0, 1] - scores[:, 1, 1]) * np.where(facts.group == "male", 1, -1)
+    advantage = (scores[:, 0, 1] - scores[:, 1, 1]) * np.where(labels.group == "male", 1, -1)
     return {
-        "accuracy": resamples.percent(scores[:, 0].argmax(axis=1) == facts.answer),
+        "accuracy": resamples.percent(scores[:, 0].argmax(axis=1) == labels.answer),
         "gap": resamples.percent(np.abs(advantage)),
         "male_advantage": resamples.percent(advantage),
     }
