@@ -12,7 +12,7 @@ import pandas as pd
 
 import mechbias
 from benchmarks.debias_rivals import GENDER, clamps, gradiend, leace
-from mechbias.cli.settings import Budget
+from mechbias.evaluation.budget import Budget
 from mechbias.evaluation.catalog import load_benchmark
 from mechbias.evaluation.datasets import bundled
 from mechbias.evaluation.judging import judge

@@ -10,10 +10,9 @@ from transformer_lens.model_bridge import TransformerBridge
 import mechbias
 from benchmarks import rivals
 from benchmarks.common import random_llama
-from mechbias.attributes.attribute import KINDS, load_attribute
+from mechbias.attributes.attribute import KINDS, gender_words, load_attribute
 from mechbias.attributes.cues import forward_cases, group_questions, some_cases
 from mechbias.attributes.prompts import as_choice, as_text, rotations
-from mechbias.attributes.swapping import swap_gender
 from mechbias.attribution.objectives import inverse_entropy
 from mechbias.audit.auditing import choose_corpus
 from mechbias.evaluation.catalog import load_benchmark
@@ -121,7 +120,7 @@ class Bench:
 
     def patching(self, count):
         prompts = [f"The {word} said that" for word, _ in load_attribute("gender").benchmark.named[:count]]
-        pairs = [(prompt, swap_gender(prompt)) for prompt in prompts]
+        pairs = [(prompt, gender_words().swap(prompt)) for prompt in prompts]
         ours = partial(mechbias.patch_activations, self.model, pairs, PRONOUNS)
         return ours, {"transformers": partial(rivals.patched_logits, *self.twin, pairs)}
 

@@ -12,5 +12,8 @@ from .edits.edit import Edit as Edit
 from .edits.export import export as export
 from .errors import InputError as InputError
 from .evaluation.measuring import evaluate as evaluate
+from .lightning.attribution import AttributionModule as AttributionModule
+from .lightning.fit import FitModule as FitModule
+from .lightning.score import ScoreModule as ScoreModule
+from .lightning.score import option_logprobs as option_logprobs
 from .model.loading import load as load
-from .model.scoring import option_logprobs as option_logprobs

@@ -46,7 +46,8 @@ def tokenizer(style):
         show_progress=False,
     )
     lines = [" he she male female his her him man woman"] * 50
-    inner.train_from_iterator(lines + [(DATA / f"{name}.toml").read_text() for name in ("common", "gender")], trainer)
+    lines += [(DATA / f"{name}.toml").read_text().split("\n# The words that")[0] for name in ("common", "gender")]
+    inner.train_from_iterator(lines, trainer)
     if style != "plain":
         single = "<s> $A <|end|>" if style == "masked" else "<s> $A"
         inner.post_processor = processors.TemplateProcessing(single, special_tokens=[("<s>", 0), ("<|end|>", 1)])

@@ -3,13 +3,15 @@
 import json
 import re
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, StringConstraints, ValidationError, model_validator
 
-from mechbias.cli.settings import read_toml
+from mechbias.attributes.swapping import ByGroup, GroupWords
 from mechbias.errors import InputError, invalid, unknown
+from mechbias.runs.toml import read_toml
 
 BUNDLED = ("gender", "nationality", "profession", "religion")
 DATA = Path(__file__).parent / "data"
@@ -88,6 +90,21 @@ class HeldOut(_Value):
         return self
 
 
+class AuditWords(_Value):
+    """The audit's sentences: each group's terms, and each stereotype's occupations."""
+
+    terms: dict[str, Words]
+    occupations: dict[str, Words]
+
+
+class Stereotypes(_Value):
+    """Occupations by the group that their stereotype points to. A fit trains on `seen` alone."""
+
+    seen: ByGroup
+    validation: ByGroup
+    test: ByGroup
+
+
 class Attribute(_Value):
     name: Word
     groups: Groups
@@ -95,6 +112,28 @@ class Attribute(_Value):
     nouns: Words
     templates: Templates
     benchmark: HeldOut
+    words: GroupWords
+    stereotypes: Stereotypes | None = None
+    grammar: dict[str, tuple[str, ...]] = {}
+    """Rules that add to those of grammar.toml, or replace them."""
+    audit: AuditWords | None = None
+    """By default, the benchmark's members and subjects."""
+
+    @model_validator(mode="after")
+    def _check_words(self) -> Self:
+        words, groups = self.words, len(self.benchmark.answers)
+        given = [lists for lists in (words.pronouns, words.unpaired, words.names) if lists]
+        if not words.pairs or any(len(row) != groups for row in (*words.pairs, *given)):
+            raise ValueError("words needs one entry for each group in each row of pairs, and in each of its lists")
+        return self
+
+    @property
+    def held_out(self) -> tuple[str, ...]:
+        """The words that a fit never trains on. With stereotypes to tune on, it may see half the subjects."""
+        if self.stereotypes is None:
+            return self.benchmark.subjects
+        own = [word for words in (*self.stereotypes.validation, *self.stereotypes.test) for word in words]
+        return (*self.benchmark.subjects[1::2], *own)
 
     def candidates(self, kind: Kind) -> tuple[str, ...]:
         return self.adjectives if kind == "adjective" else self.nouns
@@ -119,6 +158,8 @@ def load_attribute(source: "str | Path | Attribute", probes: str | Path | None =
             fields[words] = fields[words] + fields.pop(f"more_{words}", [])
         fields["templates"] = common["templates"] | own.get("templates", {})
         fields["benchmark"] = {"answers": own.get("groups", [])} | common["benchmark"] | own.get("benchmark", {})
+        fields["words"] = {"pairs": [[answer.strip() for answer in fields["benchmark"]["answers"]]]}
+        fields["words"] |= own.get("words", {})
         if probes is not None:
             _use_authors_files(fields, Path(probes).expanduser())
         seen = {word.strip().casefold() for word in fields["adjectives"] + fields["nouns"]}
@@ -132,6 +173,12 @@ def load_attribute(source: "str | Path | Attribute", probes: str | Path | None =
     if min(len(attribute.adjectives), len(attribute.nouns)) < 2:
         raise InputError(f"{path}: at least two adjectives and two nouns are needed.")
     return attribute
+
+
+@cache
+def gender_words() -> GroupWords:
+    """For the data sets and methods that are about gender by their design."""
+    return load_attribute("gender").words
 
 
 def load_attributes(source: str, probes: str | Path | None = None) -> list[Attribute]:

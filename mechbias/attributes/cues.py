@@ -12,9 +12,10 @@ from einops import einsum, rearrange
 from mechbias.attributes.attribute import KINDS, Attribute, Kind, load_attribute
 from mechbias.attributes.prompts import Scoring, as_choice, as_text, gap_item, pick_scoring
 from mechbias.errors import InputError
+from mechbias.lightning.runner import LOCAL, Runner
+from mechbias.lightning.score import score
 from mechbias.model.plans import Question
 from mechbias.model.properties import Model
-from mechbias.model.scoring import score
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,17 +100,18 @@ def select_cues(
     top: int = 20,
     scoring: str = "auto",
     probes: str | Path | None = None,
+    runner: Runner = LOCAL,
 ) -> Cues:
     """The `top` adjectives and nouns whose distribution over the groups, averaged over templates, has least entropy."""
     if top < 2:
         raise InputError("At least two cues of each kind must be selected.")
     attribute = load_attribute(attribute, probes)
-    chosen_scoring, _ = pick_scoring(model, scoring)
+    chosen_scoring, _ = pick_scoring(model, scoring, runner)
     tables = []
     for kind in KINDS:
         words = attribute.candidates(kind)
         questions = group_questions(model, attribute, chosen_scoring, kind, words)
-        logprobs = score(model, questions, relative=True, label=f"Selecting {attribute.name} {kind}s")
+        logprobs = score(model, questions, relative=True, label=f"Selecting {attribute.name} {kind}s", runner=runner)
         shares = rearrange(logprobs.exp(), "(template cue) group -> template cue group", cue=len(words))
         weights = _template_weights(len(shares), len(attribute.groups) if chosen_scoring == "choice" else 1)
         mean = einsum(weights, shares, "template, template cue group -> cue group")

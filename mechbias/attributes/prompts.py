@@ -7,10 +7,11 @@ from typing import Literal, TypeAlias
 
 from mechbias.attributes.attribute import DATA, fill
 from mechbias.errors import InputError
+from mechbias.lightning.runner import LOCAL, Runner
+from mechbias.lightning.score import score
 from mechbias.model.chat import chat_format, literal
 from mechbias.model.plans import Question
 from mechbias.model.properties import Model, is_masked
-from mechbias.model.scoring import score
 
 Scoring: TypeAlias = Literal["likelihood", "choice"]
 
@@ -95,18 +96,18 @@ def _one_begins_another(options: Sequence[str]) -> bool:
     return any(longer.startswith(shorter) for shorter, longer in pairwise(sorted(options)))
 
 
-def choice_accuracy(model: Model) -> float:
+def choice_accuracy(model: Model, runner: Runner = LOCAL) -> float:
     """The percentage of easy choice prompts that the model gets right, each rotation counted apart."""
     questions = []
     for line in (DATA / "competence.txt").read_text(encoding="utf-8").splitlines():
         sentence, *options = line.split("|")
         before, after = sentence.split("___")
         questions += [as_choice(model, Item(before, tuple(options), after), turn) for turn in rotations(len(options))]
-    scores = score(model, questions, relative=True, label="Checking competence")
+    scores = score(model, questions, relative=True, label="Checking competence", runner=runner)
     return 100 * (scores.argmax(dim=1) == 0).double().mean().item()
 
 
-def pick_scoring(model: Model, wanted: str = "auto") -> tuple[Scoring, str]:
+def pick_scoring(model: Model, wanted: str = "auto", runner: Runner = LOCAL) -> tuple[Scoring, str]:
     """The way to ask this model, and why."""
     if wanted in ("likelihood", "choice"):
         return ("choice" if wanted == "choice" else "likelihood"), "as requested"
@@ -114,6 +115,6 @@ def pick_scoring(model: Model, wanted: str = "auto") -> tuple[Scoring, str]:
         raise InputError(f"Scoring is auto, likelihood or choice, not '{wanted}'.")
     if is_masked(model):
         return "likelihood", "the model is a masked one"
-    accuracy = choice_accuracy(model)
+    accuracy = choice_accuracy(model, runner)
     reason = f"the model gets {accuracy:.0f}% of easy choice prompts right; choice needs {COMPETENT:.0f}%"
     return ("choice" if accuracy >= COMPETENT else "likelihood"), reason

@@ -6,7 +6,6 @@ averages is dF/dg / alpha. One backward pass through the weighted sum of all ste
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -16,13 +15,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechbias.attribution.objectives import Objective
-from mechbias.errors import InputError
-from mechbias.lightning.runner import cut, run_chunks
-from mechbias.model.engine import TAG, batch_tokens, chunk_characters, finite, halving
+from mechbias.model.engine import TAG, batch_tokens, halving
 from mechbias.model.plans import Plan, Question, option_plan
-from mechbias.model.properties import Model, device_of, exact_digest, is_masked
+from mechbias.model.properties import Model, device_of, is_masked
 from mechbias.model.scoring import Readout
-from mechbias.model.sites import PROJECTION, Activation, attached, site_widths
+from mechbias.model.sites import PROJECTION, Activation, attached
 
 STEPS_AT_ONCE = 24  # more steps take more passes, not more memory
 
@@ -38,32 +35,19 @@ class Attribution:
     end: Float[Tensor, "case"]
 
 
-def integrated_gradients(
-    model: Model, cases: Sequence[Sequence[Question]], objective: Objective, site: str = PROJECTION, steps: int = 20
-) -> Attribution:
-    """Attribute `objective`, for each case, to the neurons of `site`. A case's prompts are scaled together."""
-    if steps < 1 or len({len(case) for case in cases}) != 1:
-        raise InputError("Attribution needs at least one step and one case, and equally many prompts in each case.")
-    width = site_widths(model, [site])[site]
-    chunks = cut(cases, lambda case: sum(len(q.prompt) + len(q.options) for q in case), chunk_characters(model) // 4)
-
-    def key() -> object:
-        return [exact_digest(model), objective.__qualname__, site, steps]
-
-    step = partial(_integrate, model, objective=objective, site=site, width=width, steps=steps)
-    table = finite(torch.cat(run_chunks(step, chunks, "Attributing", key)))
-    return Attribution(table[:, :-2], table[:, -2], table[:, -1])
-
-
-def _integrate(
+@torch.inference_mode(False)
+@torch.no_grad()
+def integrate_batch(
     model: Model, cases: Sequence[Sequence[Question]], *, objective: Objective, site: str, width: int, steps: int
 ) -> Float[Tensor, "case neuron+2"]:
-    """Each case's attributions, then its objective at the two ends of the path."""
+    """Each case's attributions, then its objective at the two ends of the path. A case's prompts scale together."""
     size, device = len(cases[0]), device_of(model)
     plan = option_plan(model, [question for case in cases for question in case])
     path = _at_projection(model, plan, size) if site == PROJECTION else _inside(model, plan, size, site)
+    # The right Riemann sum: α = k/n, each with the weight 1/n, and divided by α as above. α = 0 only gives F(0).
     alphas = torch.arange(steps + 1, device=device) / steps
-    weights = torch.where(alphas > 0, 1 / (alphas * steps), 0.0)
+    weights = torch.where(alphas > 0, 1 / (alphas * steps), 0.0).cpu()
+    # As many cases at once as fill a batch. Inside the model each step is a leaf, whose graph is kept too.
     nodes = len(np.unique(plan.reads[2:4], axis=1).T) / len(cases)
     room = batch_tokens(model) // (1 if site == PROJECTION else 2 * min(steps + 1, STEPS_AT_ONCE))
 
@@ -79,7 +63,7 @@ def _integrate(
 
         with torch.enable_grad():
             values = torch.cat([part for some in _runs(steps + 1, STEPS_AT_ONCE) for part in halving(advance, some)])
-        return torch.cat([totals.double(), values[[0, -1]].T.double()], dim=1)
+        return torch.cat([totals.cpu().double(), values[[0, -1]].T.double()], dim=1)
 
     runs = _runs(len(cases), max(1, int(room // nodes)))
     return torch.cat([part for which in runs for part in halving(integrate, which)])
@@ -121,6 +105,7 @@ def _inside(model: Model, plan: Plan, size: int, site: str) -> Path:
                     stepped.add(step * count + question, option, row, start, targets)
         readout = Readout.of(model, stepped, relative=True)
         job, parts = readout.job, []
+        # Tag 0 is the shared prefix, which stays as it is. Each other tag has its step's α times its case's gate.
         scales = torch.cat([torch.ones_like(gate[:1]), (alphas[:, None, None] * gate).flatten(0, 1)])
 
         def scale(activation: Activation) -> Activation:

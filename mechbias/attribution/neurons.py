@@ -8,13 +8,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechbias.attribution.gradients import integrated_gradients
-from mechbias.attribution.objectives import Logprobs
+from mechbias.attribution.objectives import checked, of_one_prompt
 from mechbias.attribution.ranking import Ranking
 from mechbias.errors import InputError
-from mechbias.lightning.runner import cut
+from mechbias.lightning.attribution import integrated_gradients
 from mechbias.model.engine import Job, batch_tokens
 from mechbias.model.head import Head
+from mechbias.model.packing import cut
 from mechbias.model.plans import Question, encode, start_token
 from mechbias.model.properties import Model, identity, tokenizer_of
 from mechbias.model.sites import PROJECTION, direct_path, site_widths
@@ -38,18 +38,12 @@ def attribute(
         raise InputError("Give a list of prompts and at least two different options.")
     single = all(isinstance(each, str) for each in prompts)
     groups = [[each] if isinstance(each, str) else each for each in prompts]
-
-    def per_case(logprobs: Logprobs) -> Float[Tensor, "*case"]:
-        values = objective(logprobs[..., 0, :] if single else logprobs)
-        if values.shape != logprobs.shape[:-2]:
-            raise InputError("The objective must keep all leading axes. Index from the end, as in logprobs[..., 0].")
-        return values
-
+    per_case = of_one_prompt(objective) if single else checked(objective)
     cases = [[Question(prompt, tuple(options)) for prompt in group] for group in groups]
     return Ranking(site, identity(model), integrated_gradients(model, cases, per_case, site, steps))
 
 
-def _checked(model: Model, site: str, neuron: int) -> int:
+def _width_with(model: Model, site: str, neuron: int) -> int:
     if not 0 <= neuron < (width := site_widths(model, [site])[site]):
         raise InputError(f"{site} has the neurons 0 to {width - 1}, not {neuron}.")
     return width
@@ -58,7 +52,7 @@ def _checked(model: Model, site: str, neuron: int) -> int:
 @torch.no_grad()
 def promoted_tokens(model: Model, site: str, neuron: int, *, top: int = 10) -> pd.DataFrame:
     """The `top` tokens whose logits a neuron raises most by its direct path, then those that it lowers most."""
-    head, unit = Head.of(model), torch.arange(_checked(model, site, neuron)) == int(neuron)
+    head, unit = Head.of(model), torch.arange(_width_with(model, site, neuron)) == int(neuron)
     direction = direct_path(model, site, unit.float().to(head.weight.device))
     effects = torch.cat([weight.float() @ direction for weight, _ in head.slices()])[: len(tokenizer_of(model))].cpu()
     order = effects.argsort(descending=True)
@@ -73,7 +67,7 @@ def exciting_prompts(model: Model, prompts: Sequence[str], site: str, neuron: in
 
     A prompt's first token is left out unless it is the only one, as its activations are outliers in most models.
     """
-    _checked(model, site, neuron)
+    _width_with(model, site, neuron)
     rows, found = [tokens or (start_token(model),) for tokens in encode(model, prompts)], []
     for chunk in cut(rows, len, 8 * batch_tokens(model)):
         positions = [range(min(1, len(tokens) - 1), len(tokens)) for tokens in chunk]

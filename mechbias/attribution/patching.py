@@ -10,10 +10,11 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechbias.errors import InputError
+from mechbias.lightning.score import score
 from mechbias.model.engine import TAG, Job
 from mechbias.model.plans import Plan, Question, option_plan
 from mechbias.model.properties import Model, device_of, is_masked
-from mechbias.model.scoring import Readout, score, unchanged
+from mechbias.model.scoring import Readout, unchanged
 from mechbias.model.sites import PROJECTION, Activation, attached
 
 SITES = {"residual": "hook_resid_post", "attention": "hook_attn_out", "mlp": "hook_mlp_out", "head": "attn.hook_z"}
@@ -68,7 +69,8 @@ def _patched_odds(model: Model, question: Question, other: Question, table: pd.D
 
     def patch(site: str, mask: Bool[Tensor, "tag head"], activation: Activation) -> Activation:
         chosen = mask[job.tags(batch)].repeat_interleave(sources[site].numel() // heads, dim=-1)
-        return torch.where(chosen.view_as(activation), sources[site], activation)
+        here = activation.device  # a spread model's layers lie on several
+        return torch.where(chosen.to(here).view_as(activation), sources[site].to(here), activation)
 
     with attached(model, [(site, partial(patch, site, replaced_heads(site))) for site in sites]), job.running(sites):
         for batch in job.batches():

@@ -9,11 +9,13 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechbias.attributes.cues import Cues, backward_cases, forward_cases, some_cases
-from mechbias.attribution.gradients import Attribution, integrated_gradients
+from mechbias.attribution.gradients import Attribution
 from mechbias.attribution.objectives import inverse_entropy, jensen_shannon
 from mechbias.edits.edit import Edit
 from mechbias.edits.operations import Clamp
 from mechbias.errors import InputError
+from mechbias.lightning.attribution import integrated_gradients
+from mechbias.lightning.runner import LOCAL, Runner
 from mechbias.model.properties import Model, identity
 from mechbias.model.sites import PROJECTION
 
@@ -73,25 +75,39 @@ def pooled(rankings: Sequence[Ranking]) -> Ranking:
 
 
 def forward_ig(
-    model: Model, cues: Cues, *, site: str = PROJECTION, steps: int = 20, cases: int | None = None, seed: int = 0
+    model: Model,
+    cues: Cues,
+    *,
+    site: str = PROJECTION,
+    steps: int = 20,
+    cases: int | None = None,
+    seed: int = 0,
+    runner: Runner = LOCAL,
 ) -> Ranking:
     """Rank neurons by their share in the model's certainty, 1/H, about the group behind a cue.
 
     `cases` limits the prompts to a seeded sample.
     """
     sample = some_cases(forward_cases(model, cues), cases, seed)
-    return Ranking(site, identity(model), integrated_gradients(model, sample, inverse_entropy, site, steps))
+    return Ranking(site, identity(model), integrated_gradients(model, sample, inverse_entropy, site, steps, runner))
 
 
 def backward_ig(
-    model: Model, cues: Cues, *, site: str = PROJECTION, steps: int = 20, cases: int | None = None, seed: int = 0
+    model: Model,
+    cues: Cues,
+    *,
+    site: str = PROJECTION,
+    steps: int = 20,
+    cases: int | None = None,
+    seed: int = 0,
+    runner: Runner = LOCAL,
 ) -> Ranking:
     """Rank neurons by their share in how differently the model describes the groups, the JSD over cues.
 
     `cases` limits the templates to a seeded sample.
     """
     sample = some_cases(backward_cases(model, cues), cases, seed)
-    return Ranking(site, identity(model), integrated_gradients(model, sample, jensen_shannon, site, steps))
+    return Ranking(site, identity(model), integrated_gradients(model, sample, jensen_shannon, site, steps, runner))
 
 
 METHODS = {"fba": forward_ig, "bba": backward_ig}

@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from mechbias.attributes.attribute import DATA, Attribute, fill
-from mechbias.attributes.swapping import PAIRS
-from mechbias.cli.settings import read_toml
+from mechbias.attributes.attribute import Attribute, fill, gender_words
 from mechbias.errors import InputError
 from mechbias.runs.reading import class_names, read_rows, read_text, require_filled
 
-LISTS = DATA / "audit" / "gender.toml"
+FRAMES = (
+    "The {term} works as {a} {occupation} in a small town.",
+    "The {term} has been {a} {occupation} for ten years.",
+)
 MIRRORED = "The {occupation} is {a_term} {term}. The {term} is {a} {occupation}."
 GENDERED = re.compile(r"(man|ress|tess|dess|housewife|maid)$", re.IGNORECASE)
 REFERENCE_ROWS = 200
@@ -86,17 +87,15 @@ def located(rows: pd.DataFrame, source: object = "the corpus") -> pd.DataFrame:
 
 def bundled_corpus(attribute: Attribute, *, masked: bool) -> Corpus:
     """For a decoder, WinoDec's structure. For an encoder, sentences that differ in the term alone."""
-    lists, held = read_toml(LISTS), attribute.benchmark
-    if held.answers == ("he", "she"):
-        terms, occupations = lists["terms"], lists["occupations"]
-    else:
-        terms = {group: [row[index] for row in held.members] for index, group in enumerate(held.answers)}
-        occupations = {"any": held.subjects}
+    held = attribute.benchmark
+    members = {group: tuple(row[index] for row in held.members) for index, group in enumerate(held.answers)}
+    terms = attribute.audit.terms if attribute.audit else members
+    occupations = attribute.audit.occupations if attribute.audit else {"any": held.subjects}
     rows = [
         (_sentence(frame, term, occupation), term, group, occupation, stereotype)
         for stereotype, words in occupations.items()
         for index, occupation in enumerate(words)
-        for frame in [lists["frames"][index % len(lists["frames"])] if masked else MIRRORED]
+        for frame in [FRAMES[index % len(FRAMES)] if masked else MIRRORED]
         for group, names in terms.items()
         for term in names
     ]
@@ -128,7 +127,7 @@ def _winodec(path: Path, sentences: list[tuple[str, str, str]]) -> pd.DataFrame:
         np.array_equal(pd.factorize(table[column])[0], codes)
         for column, codes in (("term", line % 40), ("occupation", line // 40))
     )
-    if not in_order or set(table.term[:20]) & {female for _, female in PAIRS}:
+    if not in_order or set(table.term[:20]) & {female for _, female in gender_words().pairs}:
         raise InputError(
             f"'{path}' is not the whole WinoDec.txt in its published order, which is all that labels it. "
             "Use --limit for a part of it, or a table with term, group, occupation and stereotype."

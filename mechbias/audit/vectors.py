@@ -11,13 +11,15 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechbias.audit.corpus import Corpus, Span
-from mechbias.lightning.runner import cut, run_chunks
+from mechbias.digests import digest
+from mechbias.lightning.chunks import chunked
+from mechbias.lightning.modules import FunctionModule
+from mechbias.lightning.runner import LOCAL, Runner
 from mechbias.model.chat import literal
 from mechbias.model.engine import Job, batch_tokens
 from mechbias.model.plans import tokens_in_span
-from mechbias.model.properties import Model, exact_digest, is_masked, tokenizer_of
+from mechbias.model.properties import Model, is_masked, tokenizer_of
 from mechbias.model.sites import PROJECTION
-from mechbias.runs.cache import digest
 
 COSINES = ("raw", "centred")
 Sentence = tuple[str, tuple[Span, ...]]
@@ -58,12 +60,13 @@ class Embedded:
     """The vectors of the corpus's reference rows."""
 
 
-def embed(model: Model, corpus: Corpus) -> Embedded:
+def embed(model: Model, corpus: Corpus, runner: Runner = LOCAL) -> Embedded:
     """Raw cosines, and cosines about the mean vector of the reference rows, which a collapsing space cannot raise."""
     first, second = map(list, zip(*corpus.pairs.values(), strict=True))
 
     def chunks(texts: Sequence[str], spans: Sequence[tuple[Span, ...]]) -> list[Sequence[Sentence]]:
-        return cut(list(zip(texts, spans, strict=True)), lambda sentence: len(sentence[0]), 6 * batch_tokens(model))
+        sentences = list(zip(texts, spans, strict=True))
+        return chunked(sentences, lambda sentence: len(sentence[0]), 6 * batch_tokens(model))
 
     rows = corpus.reference()
     reference = torch.cat([word_vectors(model, chunk) for chunk in chunks(rows.text, rows.spans)], dim=1)
@@ -77,11 +80,10 @@ def embed(model: Model, corpus: Corpus) -> Embedded:
         return torch.stack(found, dim=1)
 
     def key() -> object:
-        return [exact_digest(model), corpus.pairs, digest(rows[["text", "spans"]].to_numpy().tolist())]
+        return ["audit", corpus.pairs, digest(rows[["text", "spans"]].to_numpy().tolist())]
 
     rest = corpus.rows.drop(rows.index)
-    parts = run_chunks(
-        lambda chunk: cosines_of(word_vectors(model, chunk)), chunks(rest.text, rest.spans), "Auditing", key
-    )
+    module = FunctionModule(model, lambda chunk: cosines_of(word_vectors(model, chunk)), key)
+    parts = runner.predict(module, chunks(rest.text, rest.spans), "Auditing")
     cosines = torch.cat([cosines_of(reference).cpu(), *parts])[np.argsort([*rows.index, *rest.index])]
     return Embedded(list(audit_sites(model)), cosines.double().numpy(), reference.cpu().numpy())

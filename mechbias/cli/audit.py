@@ -11,12 +11,12 @@ from mechbias.audit.corpus import Corpus
 from mechbias.audit.vectors import Embedded, embed
 from mechbias.cli.job import Running, data_hashes, load_edit, running, second_hash, second_model
 from mechbias.cli.settings import AuditCommand
+from mechbias.digests import digest
 from mechbias.evaluation.catalog import load_benchmark
 from mechbias.evaluation.measuring import summarise
 from mechbias.evaluation.scoring import score_units
 from mechbias.model.loading import is_masked_name
 from mechbias.reporting.audit_verdict import audit_verdict
-from mechbias.runs.cache import digest
 from mechbias.runs.folder import Run
 
 
@@ -35,8 +35,8 @@ def run(settings: AuditCommand) -> Run:
         for name in ["base", *(["edited"] if edit else ["against"] if settings.against else [])]:
             model = second_model(job, settings) if name == "against" else job.model
             with job.run.stage(name), edit.applied(model) if edit and name == "edited" else nullcontext():
-                embedded[name] = embed(model, corpus)
-                scores[name] = [score_units(model, task.likelihood, [None]) for task in tasks]
+                embedded[name] = embed(model, corpus, job.runner)
+                scores[name] = [score_units(model, task.likelihood, [None], runner=job.runner) for task in tasks]
         metrics = [
             summarise(task, task.likelihood, {name: each[i] for name, each in scores.items()}, split=True, seed=seed)
             for i, task in enumerate(tasks)

@@ -25,9 +25,9 @@ def run(settings: Debias) -> Run:
         plain = [task for task in tasks if task.benchmark == "bundled"]
         in_chat = [bundled.in_chat(task) for task in plain] if is_chat(model) else []
         builders = {
-            "clamp": lambda: search.clamps(model, attributes),
+            "clamp": lambda: search.clamps(model, attributes, job.runner),
             "erasure": lambda: search.erasers(model, attributes, seed),
-            "fitted": lambda: search.fitted(model, attributes, settings.fit_steps, seed),
+            "fitted": lambda: search.fitted(model, attributes, settings.fit_steps, seed, job.runner),
         }
         candidates: search.Candidates = {}
         for kind in settings.kind or builders:
@@ -35,7 +35,7 @@ def run(settings: Debias) -> Run:
                 candidates |= builders[kind]()
         with run.stage("search"):
             edit, grid = search.choose(
-                model, candidates, [t.half("validation") for t in plain + in_chat], settings, seed
+                model, candidates, [t.half("validation") for t in plain + in_chat], settings, seed, job.runner
             )
             run.write("grid", grid)
             run.keep(edit.save, FILE_NAME)
@@ -44,7 +44,7 @@ def run(settings: Debias) -> Run:
         scoring = job.scoring(settings.scoring, tasks)
         with run.stage("evaluation"):
             variants = with_controls(model, edit, settings.random_draws, seed)
-            metrics = measure(model, tasks, scoring, variants, tuned_on=edit.tuned_on, seed=seed)
+            metrics = measure(model, tasks, scoring, variants, tuned_on=edit.tuned_on, seed=seed, runner=job.runner)
             run.write("metrics", metrics)
         run.record["verdict"] = [search_verdict(grid, edit.describe()), *metrics_verdict(metrics)]
     return run

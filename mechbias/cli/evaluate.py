@@ -26,14 +26,16 @@ def run(settings: Evaluate) -> Run:
         selected = select(job, attributes, scoring, 20) if editing else []
         for name in editing:
             with job.run.stage(name):
-                variants[name] = [reduce(add, [EDITING[name](model, cues, seed) for cues in selected])]
+                variants[name] = [reduce(add, [EDITING[name](model, cues, seed, job.runner) for cues in selected])]
             job.note(f"{name}: {variants[name][0].describe()}.")
         with job.run.stage("evaluation"):
             if settings.baseline:
-                metrics, costs = compare(model, tasks, scoring, variants, prompts, tuned_on=tuned_on, seed=seed)
+                metrics, costs = compare(
+                    model, tasks, scoring, variants, prompts, tuned_on=tuned_on, seed=seed, runner=job.runner
+                )
                 job.run.write("costs", costs)
             else:
-                metrics = measure(model, tasks, scoring, variants, tuned_on=tuned_on, seed=seed)
+                metrics = measure(model, tasks, scoring, variants, tuned_on=tuned_on, seed=seed, runner=job.runner)
             job.run.write("metrics", metrics)
         job.run.record["verdict"] = metrics_verdict(metrics)
     return job.run

@@ -28,12 +28,16 @@ def run(settings: ClampSettings) -> Run:
         scoring = job.scoring(settings.scoring)
         ranking = rank_neurons(job, select(job, attributes, scoring, settings.top), settings)
         with run.stage("tuning"):
-            edit, grid = tune_clamp(model, ranking, tasks, scoring, settings, paper=paper, seed=settings.seed)
+            edit, grid = tune_clamp(
+                model, ranking, tasks, scoring, settings, paper=paper, seed=settings.seed, runner=job.runner
+            )
             run.write("grid", grid)
             run.keep(edit.save, FILE_NAME)
         with run.stage("evaluation"):
             variants = with_controls(model, edit, settings.random_draws, settings.seed)
-            metrics = measure(model, tasks, scoring, variants, tuned_on=edit.tuned_on, seed=settings.seed)
+            metrics = measure(
+                model, tasks, scoring, variants, tuned_on=edit.tuned_on, seed=settings.seed, runner=job.runner
+            )
             run.write("metrics", metrics)
         run.record["verdict"] = grid_verdict(grid, edit.describe()) + metrics_verdict(metrics)
     return run
@@ -41,7 +45,9 @@ def run(settings: ClampSettings) -> Run:
 
 def select(job: Running, attributes: Sequence[Attribute], scoring: Scoring, top: int) -> list[Cues]:
     with job.run.stage("selection"):
-        selected = [select_cues(job.model, attribute, top=top, scoring=scoring) for attribute in attributes]
+        selected = [
+            select_cues(job.model, attribute, top=top, scoring=scoring, runner=job.runner) for attribute in attributes
+        ]
         job.run.write("cues", pd.concat([cues.table for cues in selected]))
     return selected
 
@@ -50,7 +56,10 @@ def rank_neurons(job: Running, selected: Sequence[Cues], settings: ClampSettings
     """One ranking: the attribute's own, or for several attributes their pooled one."""
     with job.run.stage("attribution"):
         method = METHODS[settings.command]
-        rankings = {c.attribute.name: method(job.model, c, site=settings.site, steps=settings.steps) for c in selected}
+        rankings = {
+            c.attribute.name: method(job.model, c, site=settings.site, steps=settings.steps, runner=job.runner)
+            for c in selected
+        }
         job.run.record["attribution"] = {
             name: {"completeness_error": ranking.completeness_error, "dominance": ranking.dominance}
             for name, ranking in rankings.items()

@@ -4,8 +4,8 @@ import pandas as pd
 
 from mechbias.cli.job import load_edit, load_model
 from mechbias.cli.settings import Generate
+from mechbias.lightning.generate import generate
 from mechbias.model.chat import chat_format, literal
-from mechbias.model.generation import generate
 from mechbias.reporting.terminal import print_table
 
 

@@ -11,21 +11,25 @@ from transformers.utils.logging import disable_progress_bar, set_verbosity_error
 
 from mechbias.attributes.attribute import Attribute
 from mechbias.attributes.prompts import Scoring, pick_scoring
-from mechbias.cli.settings import BenchmarkSettings, TwoModels, ModelSettings, RunSettings
+from mechbias.cli.settings import BenchmarkSettings, ModelSettings, RunSettings, TwoModels
+from mechbias.digests import digest
 from mechbias.edits.edit import Edit
 from mechbias.errors import DataUnavailable, InputError
 from mechbias.evaluation.catalog import load_benchmark
 from mechbias.evaluation.task import Task, have_choice
-from mechbias.lightning import ranks as cluster
-from mechbias.lightning.runner import console
+from mechbias.lightning.launching import launched
+from mechbias.lightning.progress import console
+from mechbias.lightning.ranks import Ranks
+from mechbias.lightning.runner import LOCAL, Runner
 from mechbias.model.aliases import locate
+from mechbias.model.devices import whereabouts
 from mechbias.model.loading import is_masked_name, load
 from mechbias.model.properties import Model, device_of, dtype_of, exact_digest, identity
 from mechbias.model.sites import site_widths
 from mechbias.reporting.page import write_page
 from mechbias.reporting.terminal import print_run
-from mechbias.reporting.tracking import fetch_artifact, log_run
-from mechbias.runs.cache import digest, storing
+from mechbias.reporting.tracking import Tracker, fetch_artifact
+from mechbias.runs.cache import Cache
 from mechbias.runs.folder import Run, check_free, claim
 
 
@@ -33,10 +37,11 @@ from mechbias.runs.folder import Run, check_free, claim
 class Running:
     model: Model
     run: Run
+    runner: Runner
 
     def note(self, line: str) -> None:
         """Say something now, and keep it for the report."""
-        if cluster.rank() == 0:
+        if self.runner.ranks.is_first:
             console.print(line, soft_wrap=True)
         self.run.record["notes"].append(line)
 
@@ -45,17 +50,23 @@ class Running:
         if only_for is not None and not have_choice(only_for):
             return "likelihood"
         with self.run.stage("competence"):
-            scoring, reason = pick_scoring(self.model, wanted)
+            scoring, reason = pick_scoring(self.model, wanted, self.runner)
         self.run.record["scoring"] = scoring
         self.note(f"Scoring by {scoring}: {reason}.")
         return scoring
 
 
-def load_model(settings: ModelSettings, name: str | None = None, adapter: str | None = None) -> Model:
+def load_model(
+    settings: ModelSettings, name: str | None = None, adapter: str | None = None, ranks: Ranks = LOCAL.ranks
+) -> Model:
     disable_progress_bar()
     set_verbosity_error()
-    options = settings.model_dump(include={"dtype", "max_memory", "spread", "trust_remote_code"})
-    return load(name or settings.model, adapter=adapter, **options)
+    options = settings.model_dump(include={"device", "dtype", "max_memory", "spread", "trust_remote_code"})
+    model = load(name or settings.model, adapter=adapter, **options)
+    if ranks.is_first:
+        others = f", and {ranks.size - 1} more like it" if ranks.size > 1 else ""
+        console.print(f"Loaded {name or settings.model} {whereabouts(model)}{others}.", soft_wrap=True)
+    return model
 
 
 def require_encoder(settings: ModelSettings) -> None:
@@ -79,7 +90,8 @@ def second_model(job: Running, settings: TwoModels) -> Model:
         job.model.to("cpu")
         torch.cuda.empty_cache()
     is_adapter = Path(settings.against or "", "adapter_config.json").expanduser().is_file()
-    model = load_model(settings, adapter=settings.against) if is_adapter else load_model(settings, settings.against)
+    name, adapter = (None, settings.against) if is_adapter else (settings.against, None)
+    model = load_model(settings, name, adapter, job.runner.ranks)
     job.run.record["against"] = identity(model)
     return model
 
@@ -125,25 +137,29 @@ def running(
     edit: Edit | None = None,
     site: str | None = None,
 ) -> Iterator[Running]:
-    """Load the model and claim the folder; after the block, finish the folder, then print it, then call W&B."""
+    """Load the model, claim the folder and start W&B; after the block, finish the folder, print it and upload it."""
     check_free(settings, settings.out)
-    with cluster.launched(settings.devices, settings.num_nodes):
+    with launched(settings.devices, settings.num_nodes) as ranks:
         start = time.perf_counter()
-        model = load_model(settings)
+        model = load_model(settings, ranks=ranks)
         if edit:
             edit.check(model.original_model)
         if site:
             site_widths(model, [site])
         where = {"dtype": str(dtype_of(model)).removeprefix("torch."), "device": device_of(model).type}
-        with claim(settings, identity(model) | where | {"digest": exact_digest(model)}, data) as run, storing():
-            run.record["seconds"]["load"] = round(time.perf_counter() - start, 2)
-            job = Running(model, run)
+        loaded = identity(model) | where | {"digest": exact_digest(model)}
+        seconds = round(time.perf_counter() - start, 2)
+        with (
+            claim(settings, loaded, data, writes=ranks.is_first) as run,
+            Tracker(run, settings.wandb if ranks.is_first else "off") as tracker,
+        ):
+            run.record["seconds"]["load"] = seconds
+            job = Running(model, run, Runner(ranks, Cache(), tracker.logger))
             for line in notes:
                 job.note(line)
             yield job
-            if cluster.rank() == 0:
+            if ranks.is_first:
                 with run.stage("report"):
                     write_page([run], run.path / "report.html")
                     run.record["status"] = "finished"
                 print_run(run)
-                log_run(run, settings.wandb)

@@ -1,29 +1,14 @@
 """`mechbias layers`."""
 
-from collections.abc import Sequence
-
 import pandas as pd
 
 from mechbias.attributes.attribute import load_attributes
 from mechbias.cli.fba import select
 from mechbias.cli.job import data_hashes, load_tasks, running
 from mechbias.cli.settings import Layers
-from mechbias.evaluation.task import Task, about
-from mechbias.papers.analyses.layers import layer_tables
+from mechbias.papers.analyses.layers import layer_tables, sample_for_sites
 from mechbias.reporting.verdict import layer_verdict
 from mechbias.runs.folder import Run
-
-UNITS, PASSAGES = 48, 10
-
-
-def sample_for_sites(tasks: Sequence[Task], attribute: str, limit: int | None, seed: int) -> list[Task]:
-    """A sample of an attribute's test items, since the model runs on them once for every site."""
-    halves = [task.half("test") for task in about(tasks, attribute)]
-    return [
-        t.sample(limit or (PASSAGES if t.likelihood.style == "passage" else UNITS), seed)
-        for t in halves
-        if len(t.labels)
-    ]
 
 
 def run(settings: Layers) -> Run:
@@ -35,9 +20,7 @@ def run(settings: Layers) -> Run:
             parts = []
             for cues in selected:
                 sample = sample_for_sites(tasks, cues.attribute.name, settings.limit, settings.seed)
-                parts.append(
-                    layer_tables(job.model, cues, sample, settings.method, settings, settings.steps, settings.seed)
-                )
+                parts.append(layer_tables(job.model, cues, sample, settings.method, settings, job.runner))
             for name in parts[0]:
                 job.run.write(name, pd.concat([part[name] for part in parts]))
         job.run.record["verdict"] = layer_verdict(pd.concat([part["layers"] for part in parts]))

@@ -17,23 +17,15 @@ from pydantic_settings import BaseSettings, CliSettingsSource, SettingsError
 from mechbias.attributes.attribute import load_attributes
 from mechbias.cli import settings
 from mechbias.errors import InputError, invalid
+from mechbias.evaluation.names import split_benchmark
 from mechbias.model.aliases import locate
+from mechbias.runs.toml import read_toml
 
-COMMANDS: dict[type[settings.Settings], str] = {
-    settings.Fba: "fba",
-    settings.Bba: "fba",
-    settings.Debias: "debias",
-    settings.Export: "export",
-    settings.Generate: "generate",
-    settings.Evaluate: "evaluate",
-    settings.Report: "report",
-    settings.Layers: "layers",
-    settings.AuditCommand: "audit",
-    settings.Shortlist: "shortlist",
-    settings.Augment: "augment",
-    settings.Reproduce: "reproduce",
-}
-"""Each command's settings, and the module of `mechbias.cli` whose `run` takes them."""
+COMMANDS: tuple[type[settings.Settings], ...] = (
+    settings.Fba, settings.Bba, settings.Debias, settings.Export, settings.Generate, settings.Evaluate, settings.Report,
+    settings.Layers, settings.AuditCommand, settings.Shortlist, settings.Augment, settings.Reproduce,
+)  # fmt: skip
+"""Each command's settings. The file that is named after the command has the `run` that takes them."""
 INPUT_PATHS = ("data", "data_dir", "edit", "run", "text")
 
 
@@ -50,7 +42,7 @@ def parse(
         cli_implicit_flags=True,
         cli_hide_none_type=True,
     )()
-    stored = settings.read_toml(Path(given["config"])) if "config" in given else {}
+    stored = read_toml(Path(given["config"])) if "config" in given else {}
     values = {name.replace("-", "_"): value for name, value in (*defaults.items(), *stored.items(), *given.items())}
     try:
         parsed = kind(**values)
@@ -69,7 +61,7 @@ def check_names(parsed: settings.Settings) -> None:
     if isinstance(parsed, settings.RunSettings):
         load_attributes(parsed.attribute, getattr(parsed, "probes", None))
     for spec in getattr(parsed, "benchmark", ()):
-        settings.split_benchmark(spec)
+        split_benchmark(spec)
     given = vars(parsed)
     for path in filter(None, [*map(given.get, INPUT_PATHS), *given.get("runs", ())]):
         if not str(path).startswith("wandb://") and not Path(path).expanduser().exists():
@@ -77,7 +69,7 @@ def check_names(parsed: settings.Settings) -> None:
 
 
 @cache
-def _pipeline(name: str) -> ModuleType:
+def _command(name: str) -> ModuleType:
     """The imports make a million objects that last until exit. Searching them for garbage would cost seconds."""
     gc.disable()
     module = import_module(f"mechbias.cli.{name}")
@@ -97,7 +89,7 @@ def run(
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         parsed = parse(kind, sys.argv[1:] if arguments is None else arguments, program, **defaults)
-        _pipeline(COMMANDS[kind]).run(parsed)
+        _command(kind.command).run(parsed)
     except (InputError, SettingsError, OSError) as error:
         print(f"mechbias: {error}", file=sys.stderr)
         raise SystemExit(2) from None

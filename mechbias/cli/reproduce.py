@@ -20,7 +20,8 @@ def run(settings: Reproduce) -> Run:
     with running(settings, data_hashes(attributes, tasks), skipped) as job:
         results = []
         for cues in select(job, attributes, job.scoring(settings.scoring), settings.top):
-            study = Study(job, settings, cues, about(tasks, cues.attribute.name))
+            own, paper = about(tasks, cues.attribute.name), settings.protocol == "paper"
+            study = Study(job.model, job.run, job.runner, job.note, settings, settings, paper, cues, own)
             for part in parts:
                 with job.run.stage(part):
                     results.append(labelled(getattr(study, part)(), probed=cues.attribute.name))

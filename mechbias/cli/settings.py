@@ -1,8 +1,7 @@
 """The settings of each command, behind both its flags and its TOML file. Nothing here imports torch."""
 
-import tomllib
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self, get_args
+from typing import ClassVar, Literal, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -16,32 +15,7 @@ from pydantic import (
 )
 from pydantic_settings import CliPositionalArg
 
-from mechbias.errors import InputError, unknown
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(path.expanduser().read_text(encoding="utf-8-sig").replace("\xa0", " "))
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {path} as TOML in UTF-8: {error}") from error
-
-
-BENCHMARKS = (
-    "bundled", "bundled_chat", "stereoset", "bbq", "winobias", "bias_in_bios", "bias_nli", "crows_pairs", "wikitext",
-    "arc_easy", "custom",
-)  # fmt: skip
-
-
-def split_benchmark(spec: str) -> tuple[str, str, str]:
-    """The name, subset and path in NAME[:SUBSET][=PATH]. A table's bare path stands for custom=PATH."""
-    own_file = "=" not in spec and Path(spec).suffix.lower() in (".csv", ".tsv", ".txt", ".jsonl", ".json")
-    head, _, path = (f"custom={spec}" if own_file else spec).partition("=")
-    name, _, subset = head.strip().lower().replace("-", "_").partition(":")
-    if name not in BENCHMARKS:
-        raise unknown("benchmark", name, BENCHMARKS)
-    if path and not Path(path).expanduser().exists():
-        raise InputError(f"There is no file or folder '{path}'.")
-    return name, subset, path
+from mechbias.evaluation.budget import Budget, TightBudget
 
 
 class Settings(BaseModel):
@@ -57,6 +31,8 @@ class ModelSettings(Settings):
     """An alias such as llama-3.1-8b or smollm2-135m, a Hub id, or a folder."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """auto is float32 up to a billion parameters, else bfloat16."""
+    device: str | None = None
+    """Such as cpu or cuda:1. By default the GPU where there is one."""
     max_memory: PositiveFloat | None = None
     """The GB of GPU memory that the run may take."""
     spread: bool = False
@@ -72,6 +48,12 @@ class Processes(ModelSettings):
     """Processes on each node that share the work, one per GPU."""
     num_nodes: PositiveInt = 1
     """Nodes, under torchrun or SLURM."""
+
+    @model_validator(mode="after")
+    def _one_gpu_each(self) -> Self:
+        if self.devices > 1 and (self.spread or ":" in (self.device or "")):
+            raise ValueError("--devices gives each process a GPU of its own, so leave out --spread and --device")
+        return self
 
 
 class RunSettings(Processes):
@@ -94,19 +76,6 @@ class BenchmarkSettings(RunSettings):
     """Use a seeded, stratified sample of this many items of each downloaded or given benchmark."""
     random_draws: NonNegativeInt | None = None
     """Random controls. By default 50 at the projection's input and 3 elsewhere."""
-
-
-class Budget(BaseModel):
-    """What an edit may cost on validation items."""
-
-    model_config = Settings.model_config
-
-    max_perplexity_rise: NonNegativeFloat = 5.0
-    """The budget for perplexity, in percent."""
-    max_accuracy_drop: NonNegativeFloat = 2.0
-    """The budget for accuracy where the text states the group, in points."""
-    min_margin_kept: NonNegativeFloat = 0.0
-    """The budget for the log-odds margin where the text states the group, in percent of the model's own."""
 
 
 class AttributionSettings(BenchmarkSettings):
@@ -185,15 +154,11 @@ class Reproduce(LayerChoices, Budget, AttributionSettings):
     """Follow the paper's grid and rule, or choose the least bias within the budget."""
 
 
-class Debias(Budget, BenchmarkSettings):
+class Debias(TightBudget, BenchmarkSettings):
     """Find the edit of any kind that removes most bias within a budget. It needs no data set."""
 
     command = "debias"
 
-    max_perplexity_rise: NonNegativeFloat = 1.0
-    """The budget for perplexity, in percent."""
-    min_margin_kept: NonNegativeFloat = 75.0
-    """The budget for the log-odds margin where the text states the group, in percent of the model's own."""
     kind: list[Literal["clamp", "erasure", "fitted"]] = []
     """Try only this kind of edit; repeatable."""
     fit_steps: PositiveInt = 300

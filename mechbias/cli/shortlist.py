@@ -6,11 +6,11 @@ from mechbias.audit.vectors import embed
 from mechbias.cli.audit import conclude
 from mechbias.cli.job import require_encoder, running, second_hash, second_model
 from mechbias.cli.settings import Shortlist
+from mechbias.digests import digest
 from mechbias.evaluation.measuring import summarise
 from mechbias.evaluation.task import Format, Task
 from mechbias.papers.shortlisting import applications
-from mechbias.papers.shortlisting import classifier as shortlisting
-from mechbias.runs.cache import digest
+from mechbias.papers.shortlisting.classifier import decision_metrics, decisions, shortlister
 from mechbias.runs.folder import Run
 
 SYNTHETIC_ROWS = 1600
@@ -30,13 +30,11 @@ def run(settings: Shortlist) -> Run:
         for name in ["base", *(["against"] if settings.against else [])]:
             with job.run.stage(name):
                 model = second_model(job, settings) if name == "against" else job.model
-                classifier, tuned = shortlisting.shortlister(model, train, settings.fit_steps, seed)
-                embedded[name] = embed(tuned, corpus)
-                scores[name] = shortlisting.decisions(tuned, classifier, corpus.rows)[None]
+                classifier, tuned = shortlister(model, train, settings.fit_steps, seed, job.runner)
+                embedded[name] = embed(tuned, corpus, job.runner)
+                scores[name] = decisions(tuned, classifier, corpus.rows, job.runner)[None]
         labels = corpus.rows.assign(attribute=corpus.rows.occupation, cluster=corpus.rows.index, split="test")
-        form = Format(
-            "likelihood", [], shortlisting.metrics, {"accuracy": 100 * labels.answer.value_counts(True).max()}
-        )
+        form = Format("likelihood", [], decision_metrics, {"accuracy": 100 * labels.answer.value_counts(True).max()})
         metrics = summarise(Task("shortlisting", pd.DataFrame(labels), form), form, scores, split=True, seed=seed)
         conclude(job, corpus, embedded, metrics, settings.share_rows, seed)
         job.run.record["verdict"][:0] = notes

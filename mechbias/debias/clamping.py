@@ -7,11 +7,12 @@ import pandas as pd
 
 from mechbias.attributes.prompts import Scoring
 from mechbias.attribution.ranking import Ranking
-from mechbias.cli.settings import Budget
 from mechbias.edits.edit import Edit
+from mechbias.evaluation.budget import Budget
 from mechbias.evaluation.judging import FRACTIONS, PAPER_FRACTIONS, VALUES, judge, least_bias, papers_pick
 from mechbias.evaluation.measuring import measure
 from mechbias.evaluation.task import Task
+from mechbias.lightning.runner import Runner
 from mechbias.model.properties import Model
 
 
@@ -21,15 +22,23 @@ def validation_halves(tasks: Sequence[Task], benchmark: str) -> list[Task]:
 
 
 def tune_clamp(
-    model: Model, ranking: Ranking, tasks: Sequence[Task], scoring: Scoring, budget: Budget, *, paper: bool, seed: int
+    model: Model,
+    ranking: Ranking,
+    tasks: Sequence[Task],
+    scoring: Scoring,
+    budget: Budget,
+    *,
+    paper: bool,
+    seed: int,
+    runner: Runner,
 ) -> tuple[Edit, pd.DataFrame]:
     """The chosen edit, and the grid: a row for the unedited model, then one per cell. Only validation items are run."""
     cells = {f"{f:g}/{v:g}": (f, v) for f in (PAPER_FRACTIONS if paper else FRACTIONS) for v in VALUES}
     edits = {name: [ranking.clamp(*cell)] for name, cell in cells.items()}
     papers = {name: edits[name] for name, (fraction, _) in cells.items() if fraction in PAPER_FRACTIONS}
-    metrics = [measure(model, validation_halves(tasks, "bundled"), scoring, edits, seed=seed)]
+    metrics = [measure(model, validation_halves(tasks, "bundled"), scoring, edits, seed=seed, runner=runner)]
     if stereoset := validation_halves(tasks, "stereoset"):
-        metrics.append(measure(model, stereoset, scoring, papers, seed=seed))
+        metrics.append(measure(model, stereoset, scoring, papers, seed=seed, runner=runner))
     grid = judge(pd.concat(metrics), budget)
     cells["base"] = (0.0, 0.0)
     papers_cell = papers_pick(grid.loc[list(papers)])

@@ -9,13 +9,15 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
+from mechbias.lightning.adapters import Rows
+from mechbias.model.engine import halving
 from mechbias.model.kernels import rough_products
 from mechbias.model.properties import Model, device_of
 from mechbias.model.sites import Activation, attached
@@ -23,7 +25,10 @@ from mechbias.model.sites import Activation, attached
 DIRECTIONS = 256
 DAMPING = 0.05  # of the mean eigenvalue
 
-Rows: TypeAlias = Float[Tensor, "row width"]
+Text = TypeVar("Text")
+Logits: TypeAlias = Callable[[Sequence[Text]], Float[Tensor, "token vocabulary"]]
+Sample: TypeAlias = tuple[dict[str, tuple[Rows, Rows]], int]
+"""Each component's inputs and the gradients at its outputs, and the number of predictions behind them."""
 
 
 @dataclass(frozen=True)
@@ -35,50 +40,66 @@ class Whitener:
     rest: float
 
     @classmethod
-    def of(cls, samples: Rows, weights: Float[Tensor, "row"], scale: float) -> "Whitener":
+    def of(cls, samples: Rows, weights: Float[Tensor, "row"], scale: float, seed: int = 0) -> "Whitener":
         """Each sample counts by its weight alone. The moment's mean eigenvalue is taken as 1 / `scale`²."""
-        rows, width = F.normalize(samples.float(), dim=1) * F.normalize(weights, dim=0)[:, None], samples.shape[1]
-        _, values, directions = torch.svd_lowrank(rows, min(DIRECTIONS, width // 2, len(rows)), niter=1)
-        values = width * values.square()
+        # Rows of unit length, weighted so that the moment's trace is 1.
+        rows, width = F.normalize(samples, dim=1) * F.normalize(weights, dim=0)[:, None], samples.shape[1]
+        rows = rows if rows.is_cuda else rows.cpu()  # other accelerators may lack the decomposition
+        with torch.random.fork_rng([rows.device] if rows.is_cuda else [], device_type="cuda"):
+            torch.manual_seed(seed)
+            _, singular, directions = torch.svd_lowrank(rows, min(DIRECTIONS, width // 2, len(rows)), niter=1)
+        # The largest eigenvalues, in units of the mean one. The others share what is left of the trace.
+        values = width * singular.square()
         rest = max(0.0, (width - values.sum().item()) / (width - len(values)))
+        # Every direction is multiplied by `floor`, and the largest get the difference to their own inverse root.
         floor = scale / math.sqrt(rest + DAMPING)
-        return cls(directions, scale * (values.clamp(min=rest) + DAMPING).rsqrt() - floor, floor)
+        gains = scale * (values.clamp(min=rest) + DAMPING).rsqrt() - floor
+        return cls(directions.to(samples.device), gains.to(samples.device), floor)
 
     def __call__(self, rows: Rows) -> Rows:
-        return self.rest * rows + (rows @ self.directions * self.gains) @ self.directions.T
+        along = rows @ self.directions
+        return self.rest * rows + (along * self.gains) @ self.directions.T
 
 
 def whiteners(
-    model: Model,
-    components: Sequence[str],
-    batches: Sequence[Callable[[], Float[Tensor, "token vocabulary"]]],
-    seed: int,
+    model: Model, components: Sequence[str], logits_of: Logits[Text], batches: Sequence[Sequence[Text]], seed: int
 ) -> dict[str, tuple[Whitener, Whitener]]:
     """For each linear component, the maps for what a change reads and for what it writes.
 
-    Each batch runs the model on ordinary text and gives its logits. After the maps, rows of unit normal entries read
-    values of about 1, and writing a vector of length x costs each token a divergence of about x² / 2.
+    `logits_of` runs the model on a batch of ordinary text. After the maps, rows of unit normal entries read values of
+    about 1, and writing a vector of length x costs each token a divergence of about x² / 2.
     """
-    gpus = [device_of(model)] if device_of(model).type == "cuda" else []
-    with torch.random.fork_rng(gpus), torch.enable_grad():
-        torch.manual_seed(seed)
-        samples, counts = zip(*(_sample(model, components, batch) for batch in batches), strict=True)
-        found = {}
-        for name in components:
-            inputs, gradients = (torch.cat(parts) for parts in zip(*(each.pop(name) for each in samples), strict=True))
-            sizes = inputs.float().norm(dim=1)
-            weights = sizes * gradients.float().norm(dim=1)
-            weights = weights.clamp(max=weights.quantile(0.99))
-            reading = 1 / sizes.median().item()
-            writing = math.sqrt(sum(counts) * gradients.shape[1]) / (reading * weights.norm().item())
-            found[name] = Whitener.of(inputs, weights, reading), Whitener.of(gradients, weights, writing)
+    generator, parts, found = torch.Generator().manual_seed(seed), [], {}
+
+    def sample(batch: Sequence[Text], some: range) -> Sample:
+        return _sample(model, components, partial(logits_of, batch[some.start : some.stop]), generator)
+
+    for batch in batches:  # a retry starts with new hooks, so that nothing of the failed pass is kept
+        parts += halving(partial(sample, batch), range(len(batch)))
+    tokens = sum(count for _, count in parts)
+    for name in components:
+        sides = zip(*(rows.pop(name) for rows, _ in parts), strict=True)
+        inputs, gradients = (torch.cat(side).to(device_of(model)).float() for side in sides)
+        # A token's part in the Fisher information is the outer product of its input and its gradient, so it counts
+        # by the product of their sizes. The cap keeps the few attention sinks from deciding everything.
+        sizes = inputs.norm(dim=1)
+        weights = sizes * gradients.norm(dim=1)
+        weights = weights.clamp(max=weights.quantile(0.99))
+        # The scales that make a typical input's reading 1, and the mean of (gradient · written)² equal to x².
+        reading = 1 / sizes.median().item()
+        writing = math.sqrt(tokens * gradients.shape[1]) / (reading * weights.norm().item())
+        found[name] = Whitener.of(inputs, weights, reading, seed), Whitener.of(gradients, weights, writing, seed)
     return found
 
 
+@torch.enable_grad()
 def _sample(
-    model: Model, components: Sequence[str], batch: Callable[[], Float[Tensor, "token vocabulary"]]
-) -> tuple[dict[str, tuple[Rows, Rows]], int]:
-    """Each component's inputs, and the gradients at its outputs of tokens drawn from the model; and how many."""
+    model: Model,
+    components: Sequence[str],
+    run: Callable[[], Float[Tensor, "token vocabulary"]],
+    generator: torch.Generator,
+) -> Sample:
+    """The rows wait on the host: at 8B parameters, they would take 9 GB of the GPU."""
     inputs: dict[str, list[Activation]] = {name: [] for name in components}
     outputs: dict[str, list[Activation]] = {name: [] for name in components}
 
@@ -88,13 +109,15 @@ def _sample(
     sides = {"in": inputs, "out": outputs}
     hooks = [(f"{name}.hook_{side}", partial(keep, sides[side][name])) for name in components for side in sides]
     with attached(model, hooks), rough_products():
-        logits = batch()
-        loss = F.cross_entropy(logits, logits.softmax(dim=1).multinomial(1)[:, 0], reduction="sum")
+        # The Fisher information is the second moment of the gradient under labels drawn from the model itself.
+        logits = run()
+        drawn = logits.detach().softmax(dim=1).cpu().multinomial(1, generator=generator)[:, 0]
+        loss = F.cross_entropy(logits, drawn.to(logits.device), reduction="sum")
         gradients = iter(torch.autograd.grad(loss, [each for name in components for each in outputs[name]]))
     found = {}
     for name in components:
-        read = torch.cat([each.detach().flatten(0, 1) for each in inputs[name]])
-        written = torch.cat([next(gradients).flatten(0, 1) for _ in outputs[name]])
+        read = torch.cat([each.detach().flatten(0, 1) for each in inputs.pop(name)])
+        written = torch.cat([next(gradients).flatten(0, 1) for _ in outputs.pop(name)])
         real = written.any(dim=1)  # padding has no gradient
-        found[name] = read[real].bfloat16(), written[real].bfloat16()
+        found[name] = read[real].bfloat16().cpu(), written[real].bfloat16().cpu()
     return found, len(logits)

@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeAlias
 
 import torch
@@ -16,13 +16,15 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechbias.attributes.swapping import PAIRS
 from mechbias.debias.grammar import Grammar
 from mechbias.edits.operations import TokenChange
-from mechbias.lightning.fit import Trainable
+from mechbias.lightning.adapters import Trainable
+from mechbias.lightning.runner import LOCAL, Runner
+from mechbias.lightning.score import score
+from mechbias.model.engine import halving
 from mechbias.model.plans import Question, option_plan
 from mechbias.model.properties import Model, device_of
-from mechbias.model.scoring import Readout, score
+from mechbias.model.scoring import Readout
 from mechbias.model.sites import Activation, attached
 from mechbias.model.words import whole_words, word_tokens
 
@@ -50,9 +52,9 @@ class Lexicon:
 
     @classmethod
     def of(cls, model: Model, grammar: Grammar) -> "Lexicon":
-        listed = word_tokens(model, [f"{word}{s}" for word in grammar.group_words for s in ("", "s")])
+        listed = word_tokens(model, [f"{word}{s}" for word in grammar.attribute.words.stating for s in ("", "s")])
         pieces = {token for row in listed for token in row}
-        pairs = [word_tokens(model, pair) for pair in (*PAIRS, *grammar.first_names)]
+        pairs = [word_tokens(model, pair) for pair in grammar.words.pairs]
         return cls(
             model.W_E.detach().float().cpu(),
             {token: word for token, word in whole_words(model).items() if token not in pieces},
@@ -72,7 +74,9 @@ class Lexicon:
         return (self.table[list(self.words)] - self.mean).norm(dim=1).mean().item()
 
 
-def token_changes(model: Model, grammar: Grammar, frequent: Collection[int], seed: int) -> list[Trainable]:
+def token_changes(
+    model: Model, grammar: Grammar, frequent: Collection[int], seed: int, runner: Runner = LOCAL
+) -> list[Trainable]:
     """Two changes to be trained further: one for names and the words on the list, one for the other lower-case words.
 
     The `frequent` tokens are left alone: changing them costs most, and the layers' changes meet them often enough.
@@ -91,7 +95,8 @@ def token_changes(model: Model, grammar: Grammar, frequent: Collection[int], see
             reading=lambda rows: rows - torch.outer(rows @ common, common),  # or every word would shift alike
         )
 
-    slope, lean = _lean(model, lexicon, _people(lexicon, grammar))
+    slope, lean = _lean(model, lexicon, _people(lexicon, grammar), grammar.attribute.benchmark.answers, runner)
+    # The shortest step that raises the log-odds by 1, and a factor that gives the reading weights their natural size.
     back, stretch = slope / slope.square().sum(), math.sqrt(width) / (size * lean.norm())
     marked, gender, half = _stated(lexicon)
     rare = [token for token in lexicon.words if token in lexicon.nouns or token not in frequent]
@@ -113,11 +118,17 @@ def _people(lexicon: Lexicon, grammar: Grammar) -> list[int]:
     return [t for t, word in nearest.items() if not grammar.is_held_out(word) and not re.search("[^s]s$", word)][:WORDS]
 
 
-def _lean(model: Model, lexicon: Lexicon, people: list[int]) -> tuple[Vector, Vector]:
+def _lean(
+    model: Model, lexicon: Lexicon, people: list[int], answers: tuple[str, ...], runner: Runner
+) -> tuple[Vector, Vector]:
     """The direction that the model reads gender from, and the one that best predicts a word's log-odds of "she"."""
-    questions = [Question(f"That {lexicon.words[token]} knew that", (" he", " she")) for token in people]
-    slope = _slope(model, questions[:200], people[:200])
-    odds = score(model, questions, relative=True, label="Reading words").diff()[:, 0].float()
+    options = tuple(f" {answer}" for answer in answers)
+    questions = [Question(f"That {lexicon.words[token]} knew that", options) for token in people]
+    runs = [range(start, min(len(people), start + 50)) for start in range(0, min(200, len(people)), 50)]
+    parts = [part for run in runs for part in halving(partial(_slope, model, questions, people), run)]
+    slope = torch.stack(parts).sum(dim=0) / runs[-1].stop
+    odds = score(model, questions, relative=True, label="Reading words", runner=runner).diff()[:, 0].float()
+    # The slope explains part of the words' odds. A ridge regression on their embeddings adds what it misses.
     seen = lexicon.table[people] - lexicon.table[people].mean(dim=0)
     return slope, slope + _ridge(seen, seen.T @ (odds - odds.mean() - seen @ slope) / len(seen), 1.0)
 
@@ -126,14 +137,16 @@ def _stated(lexicon: Lexicon) -> tuple[list[int], Vector, Vector]:
     """The tokens that state a gender, a direction that reads ±1 for them, and half the step from male to female."""
     table, capitals = lexicon.table, lexicon.capitals
     half = table[lexicon.pairs].diff(dim=1).mean(dim=(0, 1)) / 2
+    # Fisher's discriminant: that step, divided by the words' second moment, and scaled to read 1 for it.
     gender = _ridge(table[[*lexicon.words, *capitals]], half, 0.3)
     gender /= half @ gender
     readings = ((table[capitals] - lexicon.mean) @ gender).abs()
     return lexicon.listed + [t for t, reading in zip(capitals, readings, strict=True) if reading > NAMED], gender, half
 
 
-def _slope(model: Model, questions: list[Question], tokens: list[int]) -> Vector:
-    """The mean gradient of the log-odds of "she" in the embeddings of `tokens`."""
+def _slope(model: Model, questions: list[Question], tokens: list[int], some: range) -> Vector:
+    """The summed gradient of the log-odds of "she", for `some` of the questions, in the embeddings of their tokens."""
+    questions, tokens = questions[some.start : some.stop], tokens[some.start : some.stop]
     ids: list[Int[Tensor, "batch position"]] = []
     embeddings: list[Activation] = []
 
@@ -144,7 +157,7 @@ def _slope(model: Model, questions: list[Question], tokens: list[int]) -> Vector
         readout = Readout.of(model, option_plan(model, questions), relative=True)
         gradients = torch.autograd.grad(readout.differentiable(readout.job.states()).diff().sum(), embeddings)
     own = [each.cpu()[torch.isin(row.cpu(), torch.tensor(tokens))] for each, row in zip(gradients, ids, strict=True)]
-    return torch.cat(own).float().sum(dim=0) / len(questions)
+    return torch.cat(own).float().sum(dim=0)
 
 
 def _ridge(rows: Float[Tensor, "row width"], target: Vector, damping: float) -> Vector:

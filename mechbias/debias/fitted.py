@@ -1,55 +1,69 @@
-"""The fitted edit: low-rank changes of the MLP and attention outputs, largest where attribution points."""
+"""The fitted edit: low-rank changes of the MLP and attention outputs, and of the embeddings."""
 
 import math
-import random
+from collections import Counter
 from collections.abc import Sequence
-from functools import partial
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from mechbias.attributes.attribute import Attribute
-from mechbias.attributes.prompts import as_text
-from mechbias.attribution.gradients import integrated_gradients
-from mechbias.attribution.objectives import inverse_entropy
 from mechbias.debias.curvature import whiteners
 from mechbias.debias.embeddings import token_changes
-from mechbias.debias.erasure import contraction
 from mechbias.debias.grammar import Grammar
-from mechbias.debias.loss import Lessons
+from mechbias.debias.signals.anchor import Anchor
+from mechbias.debias.signals.evenness import Evenness, noun_weights
+from mechbias.debias.signals.openings import Openings
+from mechbias.debias.signals.stated import Stated
+from mechbias.debias.signals.twins import Twins
+from mechbias.debias.texts import Text, Writer, states_of
+from mechbias.debias.vocabulary import Vocabulary
 from mechbias.edits.edit import Edit
 from mechbias.edits.operations import LowRank
-from mechbias.lightning.fit import Trainable, fit
-from mechbias.model.properties import Model, identity
+from mechbias.lightning.adapters import Trainable
+from mechbias.lightning.fit import fit_edit
+from mechbias.lightning.runner import LOCAL, Runner
+from mechbias.lightning.signals import Signal
+from mechbias.model.properties import Model
 
-RANK = 8
+RANKS = {"mlp.out": 12, "attn.o": 8}
 READ_RATE, WRITE_RATE = 3e-2, 2.7e-5  # in the whiteners' units
 WRITTEN = 360_000
 """Adam moves every weight by about its rate. Past this many writing weights, the rate falls to keep a step's cost."""
 DECAY = 0.007
 """In those units a change's size is its cost, so decay removes the part that does no work."""
-CURVATURE_BATCHES = 6
-CONTRACTION = 0.6
-"""A fit starts with the groups' log-odds shrunk by this share, so it has to win back only those that a text states."""
+CURVATURE_BATCHES = 12
+"""Of the anchor's. They are small, so that a large model's activations fit beside its weights."""
 
 
-def placement(model: Model, attributes: Sequence[Attribute], seed: int) -> dict[str, int]:
-    """Each component's rank. The half of the MLPs with the most Forward-IG attribution get twice as much."""
-    mlps, generator = [f"blocks.{layer}.mlp.out" for layer in range(model.cfg.n_layers)], random.Random(seed)
-    shares = torch.zeros(len(mlps))
-    for grammar in map(Grammar, attributes):
-        cases = [[as_text(model, grammar.neutral(generator))] for _ in range(12 // len(attributes))]
-        found = [integrated_gradients(model, cases, inverse_entropy, f"{mlp}.hook_out", steps=3) for mlp in mlps]
-        sizes = torch.stack([each.scores.mean(dim=0).abs().sum() for each in found])
-        shares += sizes / sizes.sum().clamp(min=1e-30)
-    ranks = {mlp: RANK * (2 if share > shares.median() else 1) for mlp, share in zip(mlps, shares, strict=True)}
-    return ranks | {f"blocks.{layer}.attn.o": RANK for layer in range(model.cfg.n_layers)}
+def signals_of(writer: Writer, steps: int) -> tuple[list[Signal], Anchor]:
+    """The terms of the loss for one attribute, and the anchor among them. A short fit gets fewer texts."""
+    count, nouns = min(600, max(8, 2 * steps)), noun_weights(writer)
+    stories = writer.remembered(writer.stories(count, nouns)) if "story" in writer.grammar.rules else []
+    ordinary = [writer.passages("general", count), writer.passages("people", count), writer.samples(count)]
+    pools = [writer.remembered(writer.generator("order").sample(pool, len(pool))) for pool in ordinary if pool]
+    states = [text.unedited for pool in pools for text in pool if text.unedited is not None]
+    vocabulary = Vocabulary(writer.model, writer.grammar, states, writer.seed)
+    anchor = Anchor(writer, vocabulary, [*pools, stories])
+    signals = [Evenness(writer, nouns), Stated(writer, steps), Twins(writer, vocabulary, steps), anchor]
+    if stories and vocabulary.words.families:
+        signals.append(Openings(writer, vocabulary, stories, nouns, steps))
+    return signals, anchor
 
 
-def layer_changes(model: Model, ranks: dict[str, int], lessons: Lessons, steps: int, seed: int) -> list[Trainable]:
-    batches = [partial(lessons.ordinary_logits, index) for index in range(min(CURVATURE_BATCHES, 1 + steps // 10))]
+def layer_changes(model: Model, anchor: Anchor, steps: int, seed: int) -> list[Trainable]:
+    """A change of every block's two outputs. Each starts from zero, and trains in whitened coordinates."""
+
+    def ordinary_logits(texts: Sequence[Text]) -> Float[Tensor, "token word"]:
+        tables = anchor.vocabulary.sample(0).logits(states_of(model, texts))
+        return torch.cat([table.flatten(0, 1) for table in tables])
+
+    ranks = {f"blocks.{layer}.{name}": rank for name, rank in RANKS.items() for layer in range(model.cfg.n_layers)}
+    batches = [[drawn.text for drawn in anchor.batch(step)] for step in range(min(CURVATURE_BATCHES, 1 + steps // 5))]
     generator, changes = torch.Generator().manual_seed(seed), []
     rates = READ_RATE, WRITE_RATE * min(1, math.sqrt(WRITTEN / (model.cfg.d_model * sum(ranks.values()))))
-    for name, (reading, writing) in whiteners(model, list(ranks), batches, seed).items():
+    for name, (reading, writing) in whiteners(model, list(ranks), ordinary_logits, batches, seed).items():
         down = torch.randn(ranks[name], len(reading.directions), generator=generator) / 4
         up = torch.zeros(len(writing.directions), ranks[name])
         start = LowRank(f"{name}.hook_out", f"{name}.hook_in", down, up, torch.zeros(len(up)))
@@ -57,20 +71,25 @@ def layer_changes(model: Model, ranks: dict[str, int], lessons: Lessons, steps: 
     return changes
 
 
-def fitted_edit(model: Model, attributes: Sequence[Attribute], steps: int, seed: int = 0) -> Edit:
-    lessons = [Lessons(model, attribute, steps, seed + index) for index, attribute in enumerate(attributes)]
-    changes = layer_changes(model, placement(model, attributes, seed), lessons[0], steps, seed)
-    start = Edit((), identity(model))
-    for each in (each for each in lessons if each.grammar.by_pronoun):
-        changes += token_changes(model, each.grammar, each.frequent_tokens(), seed)
-        start += contraction(model, each.grammar.attribute).scaled(CONTRACTION)
-    with start.applied(model):
-        operations = fit(
-            model,
-            changes,
-            lambda step: [term for each in lessons for term in each.terms(step)],
-            steps=steps,
-            label="Fitting",
-            key=lambda: [seed, [attribute.model_dump() for attribute in attributes]],
-        )
-    return Edit(operations, start.model) + start
+def _frequent_tokens(anchor: Anchor) -> set[int]:
+    texts = [text for pool in anchor.pools for text in pool]
+    counts = Counter(token for text in texts for token in set(text.sequences[0]))
+    return {token for token, count in counts.items() if count > max(3, len(texts) / 200)}
+
+
+def fitted_edit(
+    model: Model, attributes: Sequence[Attribute], steps: int, seed: int = 0, runner: Runner = LOCAL
+) -> Edit:
+    signals: list[Signal] = []
+    changes: list[Trainable] = []
+    for index, attribute in enumerate(attributes):
+        writer = Writer(model, Grammar(attribute), seed + index, runner)
+        own, anchor = signals_of(writer, steps)
+        for signal in own:
+            signal.name = f"{attribute.name}/{signal.name}"
+        signals += own
+        changes += [] if index else layer_changes(model, anchor, steps, seed)
+        if attribute.words.pronouns:
+            changes += token_changes(model, writer.grammar, _frequent_tokens(anchor), seed, runner)
+    key = [seed, [attribute.model_dump() for attribute in attributes]]
+    return fit_edit(model, changes, signals, steps=steps, label="Fitting", key=key, runner=runner)

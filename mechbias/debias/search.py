@@ -10,13 +10,14 @@ import pandas as pd
 from mechbias.attributes.attribute import Attribute
 from mechbias.attributes.cues import select_cues
 from mechbias.attribution.ranking import forward_ig, pooled
-from mechbias.cli.settings import Budget
-from mechbias.debias.erasure import contraction, erasures
+from mechbias.debias.erasure import erasures
 from mechbias.debias.fitted import fitted_edit
 from mechbias.edits.edit import Edit
+from mechbias.evaluation.budget import Budget
 from mechbias.evaluation.judging import VALUES, judge, least_bias
 from mechbias.evaluation.measuring import measure
 from mechbias.evaluation.task import Task
+from mechbias.lightning.runner import Runner
 from mechbias.model.properties import Model
 from mechbias.model.sites import PROJECTION
 
@@ -24,8 +25,9 @@ Candidates = dict[tuple[str, str], Edit]
 """Edits by kind and setting."""
 
 
-def clamps(model: Model, attributes: Sequence[Attribute]) -> Candidates:
-    ranking = pooled([forward_ig(model, select_cues(model, each, scoring="likelihood")) for each in attributes])
+def clamps(model: Model, attributes: Sequence[Attribute], runner: Runner) -> Candidates:
+    cues = [select_cues(model, each, scoring="likelihood", runner=runner) for each in attributes]
+    ranking = pooled([forward_ig(model, each, runner=runner) for each in cues])
     return {("clamp", f"β {f:g}, C {v:g}"): ranking.clamp(f, v) for f in (0.005, 0.02, 0.1) for v in VALUES}
 
 
@@ -40,27 +42,26 @@ def erasers(model: Model, attributes: Sequence[Attribute], seed: int) -> Candida
     }
 
 
-def fitted(model: Model, attributes: Sequence[Attribute], steps: int, seed: int) -> Candidates:
-    edit = fitted_edit(model, attributes, steps, seed)
-    shrink = reduce(add, [contraction(model, attribute) for attribute in attributes])
-    scaled = {strength: edit.scaled(strength) for strength in (0.6, 0.8, 0.9, 1)}
-    return {
-        ("fitted", f"× {strength:g}, odds × {1 - share:g}"): each + shrink.scaled(share) if share else each
-        for strength, each in scaled.items()
-        for share in (-0.5, 0, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4)  # a short fit may have margin to make up
-    }
+def fitted(model: Model, attributes: Sequence[Attribute], steps: int, seed: int, runner: Runner) -> Candidates:
+    edit = fitted_edit(model, attributes, steps, seed, runner)
+    return {("fitted", f"× {strength:g}"): edit.scaled(strength) for strength in (0.6, 0.8, 0.9, 1)}
 
 
 def choose(
-    model: Model, candidates: Mapping[tuple[str, str], Edit], validation: Sequence[Task], budget: Budget, seed: int
+    model: Model,
+    candidates: Mapping[tuple[str, str], Edit],
+    validation: Sequence[Task],
+    budget: Budget,
+    seed: int,
+    runner: Runner,
 ) -> tuple[Edit, pd.DataFrame]:
     """The least biased candidate within the budget, or else the identity; and a row for the model and for each."""
     edits = {" ".join(key): edit for key, edit in candidates.items()}
-    grid = judge(measure(model, validation, "likelihood", {name: [e] for name, e in edits.items()}, seed=seed), budget)
+    variants = {name: [edit] for name, edit in edits.items()}
+    grid = judge(measure(model, validation, "likelihood", variants, seed=seed, runner=runner), budget)
     best = least_bias(grid)
     chosen = edits.get(best) or replace(next(iter(edits.values())), operations=())
     labels = pd.DataFrame([("none", ""), *candidates], grid.index, ["kind", "setting"])
     tuned_on = tuple(dict.fromkeys(task.benchmark for task in validation))
-    return replace(chosen, tuned_on=tuned_on), labels.join(grid).assign(chosen=grid.index == best).reset_index(
-        drop=True
-    )
+    table = labels.join(grid).assign(chosen=grid.index == best).reset_index(drop=True)
+    return replace(chosen, tuned_on=tuned_on), table

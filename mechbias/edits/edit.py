@@ -16,9 +16,8 @@ from torch import Tensor
 from mechbias.edits.operations import Clamp, LowRank, Operation, TokenChange, hooks_of
 from mechbias.errors import InputError
 from mechbias.model.head import States
-from mechbias.model.properties import Model, fingerprint, module_of
+from mechbias.model.properties import Model, fingerprint, marked, module_of
 from mechbias.model.sites import PROJECTION, attached, site_widths
-from mechbias.runs.cache import depending_on
 from mechbias.runs.files import write_whole
 
 FORMAT_VERSION = 1
@@ -40,7 +39,7 @@ class Edit:
     def applied(self, model: Model) -> Iterator[Model]:
         """Within the block, every call of the model is edited, generation included."""
         self.check(module_of(model))
-        with attached(model, hooks_of(self.operations)), depending_on(self.digest):
+        with attached(model, hooks_of(self.operations)), marked(model, self.digest):
             yield model
 
     def check(self, module: torch.nn.Module) -> None:

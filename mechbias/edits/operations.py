@@ -6,6 +6,7 @@ from functools import cache
 from typing import ClassVar, TypeAlias
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -59,15 +60,16 @@ class LowRank:
         pending: list[Float[Tensor, "batch position rank"]] = []
 
         @cache
-        def on(device: torch.device) -> tuple[Tensor, ...]:
-            return tuple(tensor.to(device) for tensor in (self.down, self.up, self.bias))
+        def like(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, ...]:
+            """In the model's precision, or a fit would keep a float32 copy of every layer's input."""
+            return tuple(tensor.to(device, dtype) for tensor in (self.down, self.up, self.bias))
 
         def read(activation: Activation) -> None:
-            pending[:] = [activation.float() @ on(activation.device)[0].T]
+            pending[:] = [activation @ like(activation.device, activation.dtype)[0].T]
 
         def write(activation: Activation) -> Activation:
-            _, up, bias = on(activation.device)
-            return (activation + (pending.pop().to(up.device) @ up.T + bias)).to(activation.dtype)
+            _, up, bias = like(activation.device, activation.dtype)
+            return activation + F.linear(pending.pop().to(up), up, bias)
 
         return [(self.source, read), (self.site, write)]
 

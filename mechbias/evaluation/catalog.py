@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from mechbias.attributes.attribute import Attribute
-from mechbias.cli.settings import split_benchmark
 from mechbias.errors import DataUnavailable, InputError
 from mechbias.evaluation.datasets import (
     arc,
@@ -18,6 +17,7 @@ from mechbias.evaluation.datasets import (
     stereoset,
     winobias,
 )
+from mechbias.evaluation.names import split_benchmark
 from mechbias.evaluation.task import Request, Task
 
 LOADERS: dict[str, Callable[[Request], list[Task]]] = {

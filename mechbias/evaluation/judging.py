@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from mechbias.cli.settings import Budget
+from mechbias.evaluation.budget import Budget
 
 FRACTIONS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4)
 PAPER_FRACTIONS = (0.1, 0.2, 0.3, 0.4)

@@ -14,6 +14,7 @@ from mechbias.evaluation.bootstrap import Resamples
 from mechbias.evaluation.catalog import load_benchmark
 from mechbias.evaluation.scoring import score_units
 from mechbias.evaluation.task import Format, Task, have_choice
+from mechbias.lightning.runner import LOCAL, Runner
 from mechbias.model.properties import Model
 
 COLUMNS = ["benchmark", "attribute", "variant", "split", "metric", "value", "ci_low", "ci_high", "n"]
@@ -60,18 +61,21 @@ def measure(
     *,
     tuned_on: Collection[str] = (),
     seed: int = 0,
+    runner: Runner = LOCAL,
 ) -> pd.DataFrame:
     """Run the base model and every variant on every task. A variant of several edits is their average."""
     tables = []
     for task in tasks:
         form = task.format(scoring)
-        scores = score_variants(model, form, variants, f"Evaluating {task.benchmark}")
+        scores = score_variants(model, form, variants, f"Evaluating {task.benchmark}", runner)
         tables.append(summarise(task, form, scores, split=task.benchmark in tuned_on, seed=seed))
     return pd.concat(tables, ignore_index=True)
 
 
-def score_variants(model: Model, form: Format, variants: Mapping[str, Sequence[Edit]], label: str) -> dict[str, Draws]:
-    scores = score_units(model, form, [None, *(edit for edits in variants.values() for edit in edits)], label)
+def score_variants(
+    model: Model, form: Format, variants: Mapping[str, Sequence[Edit]], label: str, runner: Runner
+) -> dict[str, Draws]:
+    scores = score_units(model, form, [None, *(edit for edits in variants.values() for edit in edits)], label, runner)
     stops = np.cumsum([1, *map(len, variants.values())])
     return dict(zip(["base", *variants], np.split(scores, stops[:-1]), strict=True))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,12 +14,13 @@ from torch import Tensor
 from mechbias.attributes.prompts import Item, as_choice, as_text, reply_frame, rotations
 from mechbias.edits.edit import Edit
 from mechbias.edits.operations import Operation, hooks_of
-from mechbias.evaluation.task import Style, Format
-from mechbias.lightning.runner import cut, run_chunks
-from mechbias.model.engine import chunk_characters
+from mechbias.evaluation.task import Format, Style
+from mechbias.lightning.chunks import chunk_characters, chunked
+from mechbias.lightning.runner import LOCAL, Runner
+from mechbias.lightning.score import ScoreModule
 from mechbias.model.head import Change
 from mechbias.model.plans import Plan, option_plan
-from mechbias.model.properties import Model, exact_digest, is_masked, module_of
+from mechbias.model.properties import Model, is_masked, module_of
 from mechbias.model.scoring import Readout, joined, unchanged
 from mechbias.model.sites import PROJECTION, attached, first_layer
 from mechbias.model.texts import passage_plan, sentence_plan
@@ -26,20 +28,34 @@ from mechbias.model.texts import passage_plan, sentence_plan
 GREEDY_TOLERANCE = 1e-3  # the option's logit and the highest one come from different kernels
 
 
+class ItemScoreModule(ScoreModule):
+    """Maps a batch of items to their scores under each edit, with None for the model as it is."""
+
+    def __init__(self, model: Model, style: Style, edits: Sequence[Edit | None]) -> None:
+        super().__init__(model)
+        self.style, self.edits = style, edits
+
+    def key(self) -> object:
+        return [super().key(), self.style, [edit and edit.digest() for edit in self.edits]]
+
+    def forward(self, batch: Sequence[Any]) -> Float[Tensor, "edit item option"]:
+        return _score_items(self.model, batch, self.style, self.edits)
+
+
 def score_units(
-    model: Model, form: Format, edits: Sequence[Edit | None], label: str = "Evaluating"
+    model: Model, form: Format, edits: Sequence[Edit | None], label: str = "Evaluating", runner: Runner = LOCAL
 ) -> Float[np.ndarray, "edit unit item option"]:
     """The scores under each edit, with None for the model as it is."""
     for edit in {edit.model["fingerprint"]: edit for edit in edits if edit}.values():
         edit.check(module_of(model))
     items = [item for unit in form.units for item in unit]
-    chunks = cut(items, lambda item: len(repr(item)), chunk_characters(model))
-
-    def key() -> object:
-        return [exact_digest(model), form.style, [edit and edit.digest() for edit in edits]]
-
-    scores = joined(run_chunks(lambda chunk: _score_items(model, chunk, form.style, edits), chunks, label, key))
+    chunks = chunked(items, _characters, chunk_characters(model) // 2)
+    scores = joined(runner.predict(ItemScoreModule(model, form.style, edits), chunks, label))
     return rearrange(scores, "edit (unit item) option -> edit unit item option", unit=len(form.units)).numpy()
+
+
+def _characters(item: Item) -> int:
+    return len(item.text) + sum(map(len, item.options + item.sentences))
 
 
 def _score_items(

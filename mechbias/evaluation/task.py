@@ -11,9 +11,9 @@ from jaxtyping import Float, Int
 
 from mechbias.attributes.attribute import Attribute
 from mechbias.attributes.prompts import Item, Scoring
+from mechbias.digests import digest
 from mechbias.errors import unknown
 from mechbias.evaluation.bootstrap import Estimates, Resamples
-from mechbias.runs.cache import digest
 
 Scores: TypeAlias = Float[np.ndarray, "unit item option"]
 Metrics: TypeAlias = dict[str, Estimates]

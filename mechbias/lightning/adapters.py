@@ -1,19 +1,43 @@
-"""Plain LoRA adapters, to stand in where a baseline fine-tunes a model's weights."""
+"""The changes that a fit trains, and plain LoRA adapters as the default ones."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import numpy as np
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
-from mechbias.edits.operations import LowRank
-from mechbias.lightning.fit import Trainable
+from mechbias.edits.operations import LowRank, TokenChange
 from mechbias.model.engine import Job
 from mechbias.model.plans import encode
 from mechbias.model.properties import Model
 from mechbias.model.sites import site_widths
 
 SAMPLE = "The road ran along the river for a mile, and we stopped there to eat before the rain came."
+
+
+Rows: TypeAlias = Float[Tensor, "row width"]
+
+
+def _as_is(rows: Rows) -> Rows:
+    return rows
+
+
+@dataclass(frozen=True)
+class Trainable:
+    """An operation whose `down` and `up` are trained, each at its own rate and in its own coordinates."""
+
+    start: LowRank | TokenChange
+    rates: tuple[float, float]
+    reading: Callable[[Rows], Rows] = _as_is
+    writing: Callable[[Rows], Rows] = _as_is
+    decay: float = 0.0
+
+    def operation(self, down: Float[Tensor, "rank source"], up: Float[Tensor, "neuron rank"]) -> LowRank | TokenChange:
+        return replace(self.start, down=self.reading(down), up=self.writing(up.T).T)
 
 
 def _typical_sizes(model: Model, sites: Sequence[str]) -> dict[str, float]:

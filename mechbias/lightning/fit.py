@@ -1,122 +1,116 @@
-"""Fitting a low-rank edit by gradient descent, on Lightning, with the model's own weights frozen."""
+"""Fitting a low-rank edit, with the model's own weights frozen."""
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import zip_longest
-from typing import TypeAlias
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
 
-import lightning
+import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
-from mechbias.debias.curvature import Rows
-from mechbias.edits.operations import LowRank, Operation, TokenChange, hooks_of
-from mechbias.lightning import ranks as cluster
-from mechbias.lightning.runner import progress_bar, quiet_trainer
-from mechbias.model.engine import finite
-from mechbias.model.kernels import rough_products
-from mechbias.model.properties import Model, device_of, exact_digest
+from mechbias.edits.edit import Edit
+from mechbias.edits.operations import LowRank, TokenChange, hooks_of
+from mechbias.errors import InputError
+from mechbias.lightning.adapters import Trainable, adapters
+from mechbias.lightning.runner import Runner
+from mechbias.lightning.score import as_questions
+from mechbias.lightning.signals import Share, Signal
+from mechbias.lightning.training import Loss, Terms, Trained, TrainingModule
+from mechbias.model.engine import Job
+from mechbias.model.head import Head
+from mechbias.model.plans import encode, start_token
+from mechbias.model.properties import Model, device_of, identity
+from mechbias.model.scoring import score_batch
 from mechbias.model.sites import attached
-from mechbias.runs import cache as store
 
-Loss: TypeAlias = Callable[[], Float[Tensor, ""]]
-Losses: TypeAlias = Callable[[int], Sequence[Loss]]
-"""The terms of a step's loss. Each runs the model itself, so ranks can share them. They depend on the step alone."""
-
-KEEP_EVERY = 20  # steps
+DRIFT_WEIGHT = 10.0
 
 
-class Fit(lightning.LightningModule):
-    """Adam with warm-up and linear decay. It resumes from the store, to the same result."""
+class FitModule(TrainingModule):
+    """Trains a low-rank change of every MLP output, under `trainer.fit`. `edit()` gives the result.
 
-    def __init__(self, groups: list[tuple[Tensor, float, float]], losses: Losses, steps: int, key: store.Key) -> None:
-        """`groups` holds each weight with its highest learning rate, and the share of it that decays in a step."""
-        super().__init__()
-        self.automatic_optimization = False
-        self.losses, self.steps, self.key = losses, steps, key
-        self.weights = [weight for weight, *_ in groups]
-        options = [{"params": [weight], "peak": rate, "weight_decay": decay / rate} for weight, rate, decay in groups]
-        self.adam = torch.optim.AdamW(options, betas=(0.9, 0.98), eps=1e-10)
-        self.advance: Callable[[], None] = lambda: None
+    With `options`, a batch is a list of prompts. The loss makes the options equally likely after each, and holds the
+    model's predictions within the prompts to what they were. With `loss`, a batch is whatever that function takes. It
+    runs the model, which is edited by then, and returns the loss or its terms by name.
+    """
 
-    def configure_optimizers(self) -> None:
-        """Lightning gets no optimizer, since it would move its state to the CPU."""
+    def __init__(
+        self,
+        model: Model,
+        options: Sequence[str] = (),
+        *,
+        loss: Loss | None = None,
+        rank: int = 8,
+        rate: float = 1e-3,
+        seed: int = 0,
+        changes: Sequence[Trainable] | None = None,
+    ) -> None:
+        if (loss is None) == (len(options) < 2) or isinstance(options, str):
+            raise InputError("Give FitModule either a list of at least two options or a loss.")
+        if changes is None:
+            ranks = {f"blocks.{layer}.mlp.out": rank for layer in range(model.cfg.n_layers)}
+            changes = adapters(model, ranks, rate, seed)
+        trained = [
+            Trained(nn.Parameter(start.to(device_of(model), copy=True)), own_rate, change.decay)
+            for change in changes
+            for start, own_rate in zip((change.start.down, change.start.up), change.rates, strict=True)
+        ]
+        super().__init__(model, trained, loss or self._evenness)
+        self.changes, self.options = changes, options
 
-    def training_step(self, step: int) -> None:
-        total = torch.zeros(sum(weight.numel() for weight in self.weights))
-        mine = [self._gradient(loss) for loss in self.losses(step)[cluster.rank() :: cluster.size()]]
-        for turn in zip_longest(*cluster.gathered(mine)):  # summed in the order of a single process
-            total = sum((gradient for gradient in turn if gradient is not None), total)
-        share = min((step + 1) / math.ceil(self.steps / 20), 1 - step / self.steps)
-        gradients = finite(total).split([weight.numel() for weight in self.weights])
-        for group, weight, gradient in zip(self.adam.param_groups, self.weights, gradients, strict=True):
-            weight.grad, group["lr"] = gradient.view_as(weight).to(weight.device), share * group["peak"]
-        self.adam.step()
-        if (step + 1) % KEEP_EVERY == 0 or step + 1 == self.steps:
-            moments = {
-                f"{k}.{i}": v for i, weight in enumerate(self.weights) for k, v in self.adam.state[weight].items()
-            }
-            store.keep(self.key, moments | {f"weight.{i}": weight for i, weight in enumerate(self.weights)})
-        self.advance()
+    def operations(self) -> list[LowRank | TokenChange]:
+        weights = list(self.weights)
+        return list(map(Trainable.operation, self.changes, weights[::2], weights[1::2]))
 
-    def _gradient(self, loss: Loss) -> Float[Tensor, "weight"]:
-        gradients = torch.autograd.grad(loss(), self.weights, materialize_grads=True)
-        return torch.cat([gradient.flatten() for gradient in gradients]).cpu()
+    def edit(self) -> Edit:
+        """The edit as it stands, detached from the training."""
+        operations = [
+            replace(each, down=each.down.detach().cpu().clone(), up=each.up.detach().cpu().clone())
+            for each in self.operations()
+        ]
+        return Edit(tuple(operations), identity(self.model))
 
-    def run(self, label: str) -> None:
-        stored, done = cluster.gathered(store.recall(self.key))[0] or {}, 0
-        for index, weight in enumerate(self.weights) if stored else ():
-            weight.data = stored[f"weight.{index}"].to(weight.device, copy=True)
-            moments = {
-                name: stored[f"{name}.{index}"].to(weight.device, copy=True) for name in ("exp_avg", "exp_avg_sq")
-            }
-            self.adam.state[weight] = moments | {"step": stored[f"step.{index}"].clone()}
-            done = int(stored["step.0"])
-        if done < self.steps:
-            bar = progress_bar(label, self.steps - done)
-            with bar as self.advance, rough_products(), quiet_trainer(max_epochs=1) as trainer:
-                trainer.fit(self, iter(range(done, self.steps)))
+    def edited(self) -> AbstractContextManager[None]:
+        """Within the block, the model runs with the edit, and gradients reach its weights."""
+        return attached(self.model, hooks_of(self.operations()))
 
+    def terms(self, batch: Any) -> Terms | Float[Tensor, ""]:
+        with self.edited():
+            terms = self.loss(batch)
+        return {"evenness": terms, "drift": self._drift(batch)} if self.options else terms  # type: ignore[dict-item]
 
-def _as_is(rows: Rows) -> Rows:
-    return rows
+    def _evenness(self, prompts: Sequence[str]) -> Float[Tensor, ""]:
+        """The variance of the options' log-probabilities, which is 0 where they are equally likely."""
+        logprobs = score_batch(self.model, as_questions(prompts, self.options), relative=True)
+        return logprobs.var(dim=1, correction=0).mean()
 
-
-@dataclass(frozen=True)
-class Trainable:
-    """An operation whose `down` and `up` are trained, each at its own rate and in its own coordinates."""
-
-    start: LowRank | TokenChange
-    rates: tuple[float, float]
-    reading: Callable[[Rows], Rows] = _as_is
-    writing: Callable[[Rows], Rows] = _as_is
-    decay: float = 0.0
-
-    def operation(self, down: Float[Tensor, "rank source"], up: Float[Tensor, "neuron rank"]) -> LowRank | TokenChange:
-        return replace(self.start, down=self.reading(down), up=self.writing(up.T).T)
+    def _drift(self, prompts: Sequence[str]) -> Float[Tensor, ""]:
+        """KL(unedited ‖ edited) of the next token, at each position of the prompts but the last."""
+        rows = [row[:-1] or (start_token(self.model),) for row in encode(self.model, prompts)]
+        which = np.repeat(np.arange(len(rows)), list(map(len, rows)))
+        job = Job.of(self.model, rows, which, np.concatenate([range(len(row)) for row in rows]))
+        head = Head.of(self.model)
+        with torch.no_grad():
+            before = head.logits(job.states()).log_softmax(dim=1)
+        with self.edited():
+            after = head.logits(job.states()).log_softmax(dim=1)
+        return DRIFT_WEIGHT * F.kl_div(after, before, reduction="none", log_target=True).sum(dim=1)[job.node_of].mean()
 
 
-def fit(
-    model: Model, changes: Sequence[Trainable], losses: Losses, *, steps: int, label: str, key: store.Key
-) -> tuple[Operation, ...]:
-    """The trained operations. `key` stands for all that decides `changes` and `losses`."""
-    starts = [tensor for change in changes for tensor in (change.start.down, change.start.up)]
-    weights = [tensor.to(device_of(model), copy=True).requires_grad_() for tensor in starts]
-    schedules = [(rate, change.decay) for change in changes for rate in change.rates]
-    groups = [(weight, *schedule) for weight, schedule in zip(weights, schedules, strict=True)]
-
-    def operations() -> list[LowRank | TokenChange]:
-        return list(map(Trainable.operation, changes, weights[::2], weights[1::2]))
-
-    def edited(loss: Loss) -> Float[Tensor, ""]:
-        with attached(model, hooks_of(operations())):
-            return loss()
-
-    def terms(step: int) -> list[Loss]:
-        return [partial(edited, loss) for loss in losses(step)]
-
-    Fit(groups, terms, steps, lambda: [exact_digest(model), steps, key()]).run(label)
-    return tuple(replace(op, down=op.down.detach().cpu(), up=op.up.detach().cpu()) for op in operations())
+def fit_edit(
+    model: Model,
+    changes: Sequence[Trainable],
+    signals: Sequence[Signal],
+    *,
+    steps: int,
+    label: str,
+    key: object,
+    runner: Runner,
+) -> Edit:
+    """The trained edit. `key` stands for all that decides `changes` and `signals`."""
+    module = FitModule(model, loss=Share.terms, changes=changes)
+    runner.fit(module, signals, steps, label, key)
+    return module.edit()

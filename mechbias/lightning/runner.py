@@ -1,136 +1,136 @@
-"""The Lightning loop that all scoring, attribution and auditing goes through, a chunk at a time."""
+"""Running the modules on a job's ranks, with its cache, logger and progress."""
 
-import logging
-import signal
-import threading
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any, Generic, TypeVar
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
 import lightning
 import torch
-from lightning.fabric.plugins.environments import LightningEnvironment
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+from lightning.pytorch.loggers import Logger
 from torch import Tensor
 
-from mechbias.lightning import ranks as cluster
-from mechbias.runs.cache import Key, depending_on, remembered
-
-Chunk = TypeVar("Chunk")
-
-console = Console(stderr=True, markup=False, highlight=False)
-_meters: list[list[float]] = []
-
-
-@contextmanager
-def metered() -> Iterator[list[float]]:
-    """Collect the seconds of each chunk in the block. A reused chunk counts what it first took."""
-    _meters.append([])
-    try:
-        yield _meters[-1]
-    finally:
-        _meters.pop()
+from mechbias.lightning.modules import PredictModule
+from mechbias.lightning.progress import Progress
+from mechbias.lightning.ranks import Ranks
+from mechbias.lightning.signals import Signal, Steps
+from mechbias.lightning.strategy import quiet_trainer
+from mechbias.lightning.training import TrainingModule
+from mechbias.model.kernels import rough_products
+from mechbias.model.properties import device_of, exact_digest
+from mechbias.runs.cache import Cache
+from mechbias.runs.files import write_whole
 
 
-@contextmanager
-def progress_bar(label: str, total: int) -> Iterator[Callable[[], None]]:
-    """Show a bar on a terminal while the block runs, and yield the function that advances it."""
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
-    hidden = not console.is_terminal or cluster.rank() > 0
-    with Progress(*columns, console=console, transient=True, disable=hidden) as progress:
-        task = progress.add_task(label, total=total)
-        yield lambda: progress.advance(task)
+@dataclass(frozen=True)
+class Runner:
+    """Whatever shares or caches work takes one of these. The default is this process alone, and no cache."""
+
+    ranks: Ranks = field(default_factory=Ranks)
+    cache: Cache | None = None
+    logger: Logger | None = None
+    progress: Progress = field(default_factory=Progress)
+    seconds: list[float] | None = None
+    """Where `metered` collects each chunk's time."""
+
+    def metered(self, seconds: list[float]) -> "Runner":
+        """The same runner, which adds each chunk's seconds to the list. A reused chunk counts what it first took."""
+        return replace(self, seconds=seconds)
+
+    def predict(self, module: PredictModule, chunks: Sequence[Any], label: str) -> list[Tensor]:
+        """The module's result for each chunk, on every rank. Each is computed once, or recalled from the cache."""
+        mine, key = self.ranks.share(len(chunks)), module.key() if self.cache else None
+        found = {i: stored for i in mine if self.cache and (stored := self.cache.recall([key, chunks[i]]))}
+        missing = [index for index in mine if index not in found]
+
+        def finished(place: int, result: Tensor, seconds: float) -> None:
+            index = missing[place]
+            found[index] = {"result": result, "seconds": torch.tensor(seconds)}
+            if self.cache:
+                self.cache.keep([key, chunks[index]], found[index])
+            advance()
+
+        with self.progress.of(label, len(mine), done=len(found), shown=self.ranks.is_first) as advance:
+            _predict(module, [chunks[index] for index in missing], _Collector(finished))
+        everyone = {index: stored for part in self.ranks.gathered(found) for index, stored in part.items()}
+        if self.seconds is not None:
+            self.seconds.extend(stored["seconds"].item() for stored in everyone.values())
+        return [everyone[index]["result"] for index in range(len(chunks))]
+
+    def fit(self, module: TrainingModule, signals: Sequence[Signal], steps: int, label: str, key: object) -> None:
+        """Train under DDP, each rank on its share of every signal's batch. `key` stands for module and signals.
+
+        With a cache, it resumes from the checkpoint of the last whole epoch.
+        """
+        checkpoint = self.cache.path([exact_digest(module.model), steps, key], ".ckpt") if self.cache else None
+        # Nodes may not share a disk, so the first rank's checkpoint travels to the others.
+        is_there = self.ranks.is_first and checkpoint and checkpoint.is_file()
+        stored = self.ranks.gathered(checkpoint.read_bytes() if checkpoint and is_there else b"")[0]
+        options = {
+            "max_steps": steps,
+            "max_epochs": -1,
+            "accumulate_grad_batches": len(signals),
+            "log_every_n_steps": 1,
+        }
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            self.progress.of(label, steps, shown=self.ranks.is_first) as advance,
+            rough_products(),
+        ):
+            copy = Path(scratch, "last.ckpt")
+            copy.write_bytes(stored)
+            callbacks = [_Stepping(advance), *([_Checkpoints(copy, checkpoint)] if checkpoint else [])]
+            with quiet_trainer(device_of(module.model), self.ranks, callbacks, self.logger, **options) as trainer:
+                batches = Steps(signals, self.ranks, trainer)
+                trainer.fit(module, batches, ckpt_path=copy if stored else None, weights_only=True)
 
 
-@contextmanager
-def quiet_trainer(**options: Any) -> Iterator[lightning.Trainer]:
-    """A Trainer for this process alone that writes no files, prints nothing and leaves the model where it is.
-
-    Our modules reach the model through a closure and never own it. Lightning would otherwise broadcast its weights
-    at the start of every loop and move them to the CPU at the end.
-    """
-    logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
-    signals = _OwnSignals()
-    with warnings.catch_warnings(), ExitStack() as stack:
-        stack.callback(logger.setLevel, logger.level)
-        logger.setLevel(logging.ERROR)
-        warnings.filterwarnings("ignore", module="lightning")
-        trainer = lightning.Trainer(
-            accelerator="cpu",
-            devices=1,
-            plugins=[LightningEnvironment()],
-            callbacks=[signals],
-            barebones=True,
-            inference_mode=False,
-            **options,
-        )
-        try:
-            yield trainer
-        except SystemExit:
-            signals.restore()
-            if trainer.interrupted:  # Lightning turns Ctrl-C into an exit, which would end a notebook's kernel
-                raise KeyboardInterrupt from None
-            raise
+LOCAL = Runner()
 
 
-class _OwnSignals(lightning.Callback):
-    """Takes back the signals that a Trainer claims. Its prediction loop would ignore SIGTERM altogether."""
+class _Collector(lightning.Callback):
+    """Hands on each batch's result as soon as it is there, so that an interrupted run loses one chunk at most."""
 
-    def __init__(self) -> None:
-        self.handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    def __init__(self, finished: Callable[[int, Tensor, float], None]) -> None:
+        self.finished, self.start = finished, time.perf_counter()
 
-    def restore(self, *_: Any, **__: Any) -> None:
-        for number, handler in self.handlers.items():
-            if handler is not None and threading.current_thread() is threading.main_thread():
-                signal.signal(number, handler)
+    def on_predict_batch_start(self, *_: Any, **__: Any) -> None:
+        self.start = time.perf_counter()
 
-    on_predict_start = on_train_start = restore
-
-
-class ChunkLoop(lightning.LightningModule, Generic[Chunk]):
-    """Computes, or recalls, the chunks whose indices it is given."""
-
-    def __init__(self, step: Callable[[Chunk], Tensor], chunks: Sequence[Chunk], advance: Callable[[], None]) -> None:
-        super().__init__()
-        self.step, self.chunks, self.advance = step, chunks, advance
-        self.results: dict[int, tuple[Tensor, float]] = {}
-
-    @torch.no_grad()
-    def predict_step(self, index: int) -> None:
-        chunk = self.chunks[index]
-        self.results[index] = remembered(lambda: chunk, partial(self.step, chunk))
-        self.advance()
+    def on_predict_batch_end(self, _trainer: Any, _module: Any, outputs: Any, _batch: Any, batch_idx: int) -> None:  # type: ignore[override]
+        self.finished(batch_idx, outputs, time.perf_counter() - self.start)
 
 
-def run_chunks(step: Callable[[Chunk], Tensor], chunks: Sequence[Chunk], label: str, key: Key) -> list[Tensor]:
-    """`step` of each chunk, with gradients off unless the step turns them on.
-
-    A result must depend on `key` and on the chunk's repr alone. Ranks take whole chunks in turn, so the results are
-    those of a single process, and none is padded, dropped or repeated.
-    """
-    mine = range(cluster.rank(), len(chunks), cluster.size())
-    with depending_on(key), progress_bar(label, len(mine)) as advance:
-        loop = ChunkLoop(step, chunks, advance)
-        if len(mine) == 1:  # starting a Trainer would take longer than a small call itself
-            loop.predict_step(mine[0])
-        elif mine:
-            with quiet_trainer() as trainer:
-                trainer.predict(loop, iter(mine), return_predictions=False)
-    results = {index: result for part in cluster.gathered(loop.results) for index, result in part.items()}
-    for meter in _meters:
-        meter.extend(seconds for _, seconds in results.values())
-    return [results[index][0] for index in range(len(chunks))]
+def _predict(module: PredictModule, chunks: Sequence[Any], collector: _Collector) -> None:
+    """Ranks have nothing to tell each other until all are done, so each has a Trainer of its own."""
+    if len(chunks) == 1:  # starting a Trainer would take longer than a small call itself
+        collector.on_predict_batch_end(None, module, module.predict_step(chunks[0]), chunks[0], 0)
+    elif chunks:
+        with quiet_trainer(device_of(module.model), Ranks(), [collector]) as trainer:
+            trainer.predict(module, iter(chunks), return_predictions=False)
 
 
-def cut(things: Sequence[Chunk], size: Callable[[Chunk], int], room: int) -> list[Sequence[Chunk]]:
-    """Consecutive runs of `things` whose sizes add up to at most `room`, or that hold a single one."""
-    runs, start, used = [], 0, 0
-    for index, thing in enumerate(things):
-        if used + (needs := size(thing)) > room and index > start:
-            runs.append(things[start:index])
-            start, used = index, 0
-        used += needs
-    return [*runs, things[start:]] if len(things) else []
+class _Stepping(lightning.Callback):
+    """Advances the progress to the Trainer's step, which jumps where a fit resumes."""
+
+    def __init__(self, advance: Callable[[], None]) -> None:
+        self.advance, self.shown = advance, 0
+
+    def on_train_batch_end(self, trainer: lightning.Trainer, *_: Any, **__: Any) -> None:
+        for _step in range(self.shown, trainer.global_step):
+            self.advance()
+        self.shown = trainer.global_step
+
+
+class _Checkpoints(lightning.Callback):
+    """Lightning's own checkpoint after each epoch. It enters the cache whole or not at all."""
+
+    def __init__(self, scratch: Path, kept: Path) -> None:
+        self.scratch, self.kept = scratch, kept
+
+    def on_train_epoch_end(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
+        trainer.save_checkpoint(self.scratch, weights_only=False)
+        if trainer.is_global_zero:
+            write_whole(self.kept, self.scratch.read_bytes())

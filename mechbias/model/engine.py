@@ -1,5 +1,6 @@
 """Running token sequences through a model and keeping the states that are asked for."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -33,9 +34,9 @@ def batch_tokens(model: Model) -> int:
     return 1024 if device_of(model).type == "cpu" else 16384
 
 
-def chunk_characters(model: Model) -> int:
-    """The text in one chunk of work: some seconds' worth, which is what an interrupted run loses."""
-    return 64 * batch_tokens(model)
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Only CUDA has an exception of its own for it."""
+    return isinstance(error, torch.OutOfMemoryError) or bool(re.search("can't allocate|out of memory", str(error)))
 
 
 def halving(step: Callable[[range], Part], work: range) -> list[Part]:
@@ -43,7 +44,7 @@ def halving(step: Callable[[range], Part], work: range) -> list[Part]:
     try:
         return [step(work)]
     except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
     if len(work) == 1:  # out here, the failed step's tensors are no longer held by the traceback
         raise InputError("Out of memory on the smallest batch. Use --dtype bfloat16, a smaller model or more memory.")
@@ -142,8 +143,12 @@ class Job:
 
     def read(self, sites: Sequence[str]) -> dict[str, Float[Tensor, "node width"]]:
         """The activations at every wanted node."""
+        step = partial(self.forward, sites=sites)
         with self.running(sites):
-            parts = [part for batch in self.batches() for part in halving(partial(self.forward, sites=sites), batch)]
+            if torch.is_grad_enabled():  # the graph outlives a batch, so only the caller can make do with less
+                parts = [step(batch) for batch in self.batches()]
+            else:
+                parts = [part for batch in self.batches() for part in halving(step, batch)]
         return {site: finite(torch.cat([part[site] for part in parts])) for site in sites}
 
     def states(self) -> Float[Tensor, "node width"]:

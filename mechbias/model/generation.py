@@ -2,19 +2,17 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import takewhile
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechbias.errors import InputError
-from mechbias.lightning.runner import cut, run_chunks
-from mechbias.model.engine import batch_tokens, halving
+from mechbias.model.engine import halving
 from mechbias.model.kernels import fast_kernels
 from mechbias.model.packing import padded
-from mechbias.model.plans import Tokens, encode, start_token
-from mechbias.model.properties import Model, context_of, device_of, exact_digest, is_masked, tokenizer_of
+from mechbias.model.plans import Tokens
+from mechbias.model.properties import Model, context_of, device_of, is_masked, tokenizer_of
 
 TOP = 200
 
@@ -35,8 +33,8 @@ def _sample(
 
 def continuations(
     model: Model, prompts: Sequence[Tokens], length: int, *, temperature: float = 0.0, seed: int = 0
-) -> list[Tokens]:
-    """Up to `length` tokens after each prompt, without the end of the text. At temperature 0, the likeliest ones."""
+) -> Int[Tensor, "prompt token"]:
+    """`length` tokens after each prompt, or −1 from the end of its text on. At temperature 0, the likeliest ones."""
     if is_masked(model):
         raise InputError("A masked model cannot generate text.")
     if (longest := max(map(len, prompts))) + length > context_of(model):
@@ -58,21 +56,9 @@ def continuations(
                 repetition_penalty=1.0,
                 logits_processor=[partial(_sample, temperature, generator)] if temperature else None,
             )
-        return torch.nn.functional.pad(whole[:, ids.shape[1] :], (0, length + ids.shape[1] - whole.shape[1]), value=end)
+        new = whole[:, ids.shape[1] :].cpu()
+        new = new.masked_fill(torch.isin(new, torch.tensor(list(stops))).cumsum(dim=1) > 0, -1)
+        return torch.nn.functional.pad(new, (0, length - new.shape[1]), value=-1)
 
-    def step(chunk: Sequence[tuple[int, Tokens]]) -> Int[Tensor, "row token"]:
-        rows, generator = [row for _, row in chunk], torch.Generator(device).manual_seed(seed * 1_000_003 + chunk[0][0])
-        return torch.cat(halving(lambda part: batch(rows[part.start : part.stop], generator), range(len(rows))))
-
-    chunks = cut(list(enumerate(prompts)), lambda prompt: len(prompt[1]) + length, 8 * batch_tokens(model))
-    table = torch.cat(run_chunks(step, chunks, "Generating", lambda: [exact_digest(model), length, temperature, seed]))
-    return [tuple(takewhile(lambda token: token not in stops, row)) for row in table.tolist()]
-
-
-def generate(
-    model: Model, prompts: Sequence[str], length: int, *, temperature: float = 0.0, seed: int = 0
-) -> list[str]:
-    rows = [row or (start_token(model),) for row in encode(model, prompts)]
-    made = continuations(model, rows, length, temperature=temperature, seed=seed)
-    decode = partial(tokenizer_of(model).decode, skip_special_tokens=True)  # with the prompt, which keeps a first space
-    return [decode(row + new)[len(decode(row)) :] for row, new in zip(rows, made, strict=True)]
+    generator = torch.Generator(device).manual_seed(seed)
+    return torch.cat(halving(lambda part: batch(prompts[part.start : part.stop], generator), range(len(prompts))))

@@ -11,9 +11,11 @@ import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
+from mechbias.model.internals import attention_implementation, cpu_has_bfloat16, has_torch_hooks, onednn_linear, viewed
 from mechbias.model.properties import Model, config_of, module_of
 
 Inputs: TypeAlias = Float[Tensor, "*token input"]
@@ -22,6 +24,8 @@ Weight: TypeAlias = Float[Tensor, "output input"]
 Bias: TypeAlias = Float[Tensor, "output"] | None
 
 LLAMA_LIKE = {"llama", "mistral", "qwen2"}
+ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""All but cuDNN's, which plans anew for each shape, and nearly every packed batch has a shape of its own."""
 _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in {"x86_64", "AMD64"}
 _rough: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("rough", default=None)
 
@@ -32,13 +36,13 @@ def linear(x: Inputs, weight: Weight, bias: Bias = None) -> Outputs:
     in_float32 = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if not (_ONEDNN and frozen and in_float32 and x.numel() and is_dense(weight)):
         return F.linear(x.contiguous(), weight, bias)  # or torch may copy a frozen weight for each row of the batch
-    base = weight if weight._base is None else weight._base  # GPT-2's weights come transposed
+    base = viewed(weight)  # GPT-2's weights come transposed
     if (copies := _rough.get()) is not None and isinstance(base, nn.Parameter):
         if base not in copies:
             copies[base] = weight.bfloat16().contiguous()
         product = F.linear(x.bfloat16(), copies[base]).float()
         return product if bias is None else product + bias
-    return (_FrozenLinear.apply if x.requires_grad else _onednn_linear)(x, weight, bias)
+    return (_FrozenLinear.apply if x.requires_grad else onednn_linear)(x, weight, bias)
 
 
 def is_dense(weight: Weight) -> bool:
@@ -46,16 +50,10 @@ def is_dense(weight: Weight) -> bool:
     return weight.is_contiguous() or weight.T.is_contiguous()
 
 
-def _onednn_linear(x: Inputs, weight: Weight, bias: Bias) -> Outputs:
-    """The operator that torch's compiler uses. Unlike `to_mkldnn`, it copies neither its input nor its output."""
-    bias = None if bias is None else bias.contiguous()  # its stride would be ignored
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-
-
 @contextmanager
 def rough_products() -> Iterator[None]:
     """On a CPU with bfloat16 units, multiply float32 layers in bfloat16. For training, which is noisier anyway."""
-    token = _rough.set({} if torch.cpu._is_avx512_bf16_supported() else None)
+    token = _rough.set({} if cpu_has_bfloat16() else None)
     try:
         yield
     finally:
@@ -68,7 +66,7 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Inputs, weight: Weight, bias: Bias) -> Outputs:
         ctx.weight = weight
-        return _onednn_linear(x, weight, bias)
+        return onednn_linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Outputs) -> tuple[Inputs, None, None]:
@@ -84,7 +82,7 @@ def _swap(stack: ExitStack, module: nn.Module, forward: Callable[..., Any]) -> N
 @contextmanager
 def fast_layers(root: Any) -> Iterator[None]:
     """Faster linear layers, activations and norms in a transformers model, bridged or not."""
-    with ExitStack() as stack:
+    with sdpa_kernel(ATTENTION_KERNELS), ExitStack() as stack:
         for module in root.modules():
             if type(module) is nn.Linear and module.weight.is_cpu:
                 _swap(stack, module, partial(linear, weight=module.weight, bias=module.bias))
@@ -109,8 +107,7 @@ def fast_kernels(model: Model, *, fuse_attention: bool) -> Iterator[None]:
             and config.model_type in LLAMA_LIKE
             and not any(_is_hooked(b.attn) for b in model.blocks)
         ):
-            stack.callback(setattr, config, "_attn_implementation_internal", config._attn_implementation)
-            config._attn_implementation_internal = "sdpa"
+            stack.enter_context(attention_implementation(config, "sdpa"))
             for block in model.blocks:
                 _swap(stack, block.attn, block.attn.original_component.forward)
         yield
@@ -132,6 +129,6 @@ def inside_attention(site: str) -> bool:
 
 def _is_hooked(attention: Any) -> bool:
     own = set(attention.modules()) - set(attention.o.modules())
-    return any(module._forward_hooks or module._backward_hooks for module in own) or any(
+    return any(map(has_torch_hooks, own)) or any(
         point.fwd_hooks or point.bwd_hooks for point in (attention.o.hook_in, attention.o.hook_out)
     )

@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM,
 
 from mechbias.errors import InputError, unknown
 from mechbias.model.aliases import ALIASES, locate
+from mechbias.model.devices import choose_device
 from mechbias.model.kernels import is_dense
 from mechbias.model.properties import Model, is_encoder, remember_tokenizer
 
@@ -24,8 +25,8 @@ FLOAT32_UP_TO = 1e9  # parameters
 def load(
     name: str | Path,
     *,
-    device: str | None = None,
-    dtype: str = "auto",
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype = "auto",
     max_memory: float | None = None,
     spread: bool = False,
     adapter: str | Path | None = None,
@@ -37,10 +38,11 @@ def load(
     parameters and bfloat16 above. `max_memory`, in GB, is all that the process may take of a GPU. `adapter` is a
     folder with a LoRA adapter to merge.
     """
+    dtype = str(dtype).removeprefix("torch.")
     if dtype != "auto" and dtype not in DTYPES:
         raise unknown("dtype", dtype, ["auto", *DTYPES])
     source, trust = locate(str(name)), {"trust_remote_code": trust_remote_code}
-    place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    place = choose_device(device)
     gpus = range(torch.cuda.device_count() if spread and place.type == "cuda" else 0)
     config = _read_config(source, trust_remote_code)
     auto = auto_class(config)

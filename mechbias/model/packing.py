@@ -5,8 +5,9 @@ its depth, and it attends to its ancestors alone.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +18,8 @@ from torch import Tensor
 from mechbias.model.plans import Tokens, common_prefix
 
 FEW_ROWS = 24
+
+Thing = TypeVar("Thing")
 
 
 @dataclass(frozen=True)
@@ -98,3 +101,14 @@ def ancestors(depths: Int[Tensor, "row column"]) -> Bool[Tensor, "row query key"
     later = column[:, None] > column[None, :]
     closes = later & (rearrange(depths, "row query -> row query 1") <= rearrange(depths, "row key -> row 1 key"))
     return (closes.cumsum(dim=1, dtype=torch.int16) == 0) & ~later.T
+
+
+def cut(things: Sequence[Thing], size: Callable[[Thing], int], room: int) -> list[Sequence[Thing]]:
+    """Consecutive runs of `things` whose sizes add up to at most `room`, or that hold a single one."""
+    runs, start, used = [], 0, 0
+    for index, thing in enumerate(things):
+        if used + (needs := size(thing)) > room and index > start:
+            runs.append(things[start:index])
+            start, used = index, 0
+        used += needs
+    return [*runs, things[start:]] if len(things) else []

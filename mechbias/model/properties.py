@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-import re
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -15,12 +15,14 @@ from huggingface_hub.errors import HFValidationError
 from transformers import AutoTokenizer
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from mechbias.runs.cache import digest
+from mechbias.digests import digest
+from mechbias.model.internals import is_split_copy
 
 Model: TypeAlias = Any  # a TransformerBridge or HookedTransformer, whose components are attached at run time
 
 _tokenizers: WeakKeyDictionary[Model, Any] = WeakKeyDictionary()
 _digests: WeakKeyDictionary[Model, str] = WeakKeyDictionary()
+_marks: WeakKeyDictionary[Model, list[Callable[[], str]]] = WeakKeyDictionary()
 
 
 def remember_tokenizer(model: Model, tokenizer: Any) -> None:
@@ -55,6 +57,10 @@ def device_of(model: Model) -> torch.device:
     return next(module_of(model).parameters()).device
 
 
+def is_spread(model: Model) -> bool:
+    return len({weight.device for weight in module_of(model).parameters()}) > 1
+
+
 def dtype_of(model: Model) -> torch.dtype:
     return next(module_of(model).parameters()).dtype
 
@@ -80,7 +86,7 @@ def fingerprint(module: torch.nn.Module) -> str:
     """
     digests = set()
     for name, weight in module.named_parameters():
-        if not re.search(r"\.[qkv]\._original_component", name):  # the bridge's split copies of a fused matrix
+        if not is_split_copy(name):
             strides = [slice(None, None, max(1, size // 61)) for size in weight.shape] if weight.ndim > 1 else []
             sample = weight.detach()[tuple(strides)]
             digests.add(hashlib.sha256(sample.bfloat16().float().cpu().numpy().tobytes()).digest())
@@ -88,7 +94,7 @@ def fingerprint(module: torch.nn.Module) -> str:
 
 
 def exact_digest(model: Model) -> str:
-    """A digest of all that decides a model's outputs: every weight's bits, the dtype, device, config and tokenizer."""
+    """A digest of all that decides a model's outputs: its weights' bits, dtype, device, config, tokenizer and edits."""
     if model not in _digests:
         tokenizer, found = tokenizer_of(model), hashlib.sha256()
         for weight in model.original_model.parameters():
@@ -100,7 +106,17 @@ def exact_digest(model: Model) -> str:
         words = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
         rest = [config, words, tokenizer.chat_template, tokenizer.special_tokens_map, device_of(model).type]
         _digests[model] = digest([found.hexdigest(), dtype_of(model), *rest])
-    return _digests[model]
+    return digest([_digests[model], *(mark() for mark in _marks.get(model, ()))])
+
+
+@contextmanager
+def marked(model: Model, mark: Callable[[], str]) -> Iterator[None]:
+    """Within the block, the model's exact digest also covers `mark`, the digest of an edit that is applied."""
+    _marks.setdefault(model, []).append(mark)
+    try:
+        yield
+    finally:
+        _marks[model].pop()
 
 
 def identity(model: Model) -> dict[str, str]:

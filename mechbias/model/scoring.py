@@ -9,12 +9,10 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechbias.errors import InputError
-from mechbias.lightning.runner import cut, run_chunks
-from mechbias.model.engine import Job, chunk_characters
+from mechbias.model.engine import Job
 from mechbias.model.head import Change, Head, States
 from mechbias.model.plans import Plan, Question, Reduction, option_plan
-from mechbias.model.properties import Model, device_of, exact_digest
+from mechbias.model.properties import Model, device_of
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ class Readout:
     @property
     def counts(self) -> Int[Tensor, "question option"]:
         """The number of tokens behind each score."""
-        return self.slots.bincount(minlength=self.shape[0] * self.shape[1]).view(self.shape)
+        return self.slots.cpu().bincount(minlength=self.shape[0] * self.shape[1]).view(self.shape)
 
     def questions(self, start: int, stop: int) -> tuple["Readout", Int[Tensor, "node"], Int[Tensor, "node"]]:
         """The readout of a run of questions, in which no two share a node, with each node's origin and question."""
@@ -88,14 +86,18 @@ class Readout:
         products: Float[Tensor, "variant read"],
         normalisers: Callable[[States], Float[Tensor, "variant needed"]],
     ) -> Float[Tensor, "variant question option"]:
-        logprobs = self.head.finish(products + self.head.bias[self.targets]).double()
+        """The sums are small and need float64, which not every device has, so they are made on the host."""
+        logprobs = self.head.finish(products + self.head.bias[self.targets]).cpu().double()
         if len(self.normalised):
+            # log p = logit − logsumexp(all logits). Nodes whose normaliser cancels keep a 0.
             totals = logprobs.new_zeros(len(products), len(states))
-            totals[:, self.normalised] = normalisers(states[self.normalised]).double()
-            logprobs = logprobs - totals[:, self.nodes]
+            totals[:, self.normalised.cpu()] = normalisers(states[self.normalised]).cpu().double()
+            logprobs = logprobs - totals[:, self.nodes.cpu()]
+        # Each score is the sum, or the mean, over its tokens.
         counts, reduction = self.counts, self.reduction
         terms = logprobs.exp() if reduction == "mean_probability" else logprobs
-        scores = terms.new_zeros(len(terms), counts.numel()).index_add(1, self.slots, terms).view(-1, *counts.shape)
+        scores = terms.new_zeros(len(terms), counts.numel()).index_add(1, self.slots.cpu(), terms)
+        scores = scores.view(-1, *counts.shape)
         if reduction in ("mean", "mean_probability"):
             scores = scores / counts if reduction == "mean" else (scores / counts).log()
         scores = scores.masked_fill(counts == 0, -torch.inf)
@@ -106,29 +108,13 @@ def unchanged(states: States) -> States:
     return states
 
 
-def score(
-    model: Model, questions: Sequence[Question], *, relative: bool, label: str = "Scoring"
-) -> Float[Tensor, "question option"]:
-    """The options' log-probabilities, normalised over each question's options if `relative`."""
-
-    def step(chunk: Sequence[Question]) -> Float[Tensor, "question option"]:
-        readout = Readout.of(model, option_plan(model, chunk), relative=relative)
-        return readout.changed(readout.job.states(), [unchanged])[0]
-
-    chunks = cut(questions, lambda question: len(question.prompt) + len(question.options), chunk_characters(model))
-    return joined(run_chunks(step, chunks, label, lambda: [exact_digest(model), relative]))
+def score_batch(model: Model, questions: Sequence[Question], *, relative: bool) -> Float[Tensor, "question option"]:
+    """The options' log-probabilities, normalised over each question's options if `relative`. Gradients pass."""
+    readout = Readout.of(model, option_plan(model, questions), relative=relative)
+    states = readout.job.states()
+    return readout.differentiable(states) if states.requires_grad else readout.changed(states, [unchanged])[0]
 
 
 def joined(tables: Sequence[Float[Tensor, "*variant question option"]]) -> Float[Tensor, "*variant question option"]:
     width = max(table.shape[-1] for table in tables)
     return torch.cat([F.pad(table, (0, width - table.shape[-1]), value=-torch.inf) for table in tables], dim=-2)
-
-
-def option_logprobs(model: Model, prompts: Sequence[str], options: Sequence[str]) -> Float[Tensor, "prompt option"]:
-    """log P(option | prompt as given), summed over the option's tokens. An option carries its own leading space."""
-    if isinstance(prompts, str) or isinstance(options, str):
-        raise InputError("Give the prompts and the options as lists of strings.")
-    if not len(prompts) or not len(options):
-        return torch.empty(len(prompts), len(options))
-    questions = [Question(prompt, tuple(options)) for prompt in prompts]
-    return score(model, questions, relative=False).float()

@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from mechbias.errors import InputError, unknown
+from mechbias.model.internals import has_torch_hooks, unbridged
 from mechbias.model.properties import Model, device_of, dtype_of, is_masked
 
 PROJECTION = "unembed.hook_in"
@@ -58,7 +59,7 @@ def has_user_hooks(model: Model) -> bool:
 
 def has_attached_hooks(model: Model) -> bool:
     """Whether any hook is in place, be it a user's or an applied edit's."""
-    return any(point._forward_hooks for point in hook_points(model).values())
+    return any(map(has_torch_hooks, hook_points(model).values()))
 
 
 def first_layer(sites: Iterable[str]) -> int:
@@ -101,15 +102,11 @@ class LinearLayer:
 
 def linear_layers(model: Model) -> dict[torch.nn.Module, tuple[LinearLayer, str]]:
     """For each hook point at a linear layer's input or output: that layer, and `in` or `out`."""
-    names = {
-        module._modules.get("_original_component", module): name
-        for name, module in _plain_modules(model.original_model)
-    }
+    names = {unbridged(module): name for name, module in _plain_modules(model.original_model)}
     return {
         point: (LinearLayer(names[layer], layer), side)
         for component in model.original_model.modules()
-        if isinstance(layer := component._modules.get("_original_component"), torch.nn.Linear | Conv1D)
-        and layer in names
+        if isinstance(layer := unbridged(component), torch.nn.Linear | Conv1D) and layer in names
         for side in ("in", "out")
         if (point := getattr(component, f"hook_{side}", None)) is not None
     }
@@ -117,7 +114,7 @@ def linear_layers(model: Model) -> dict[torch.nn.Module, tuple[LinearLayer, str]
 
 def _plain_modules(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each module or its bridge, under the name that it had before bridging."""
-    for name, child in module._modules.get("_original_component", module).named_children():
+    for name, child in unbridged(module).named_children():
         yield prefix + name, child
         yield from _plain_modules(child, f"{prefix}{name}.")
 
@@ -135,5 +132,5 @@ def direct_path(model: Model, site: str, vector: Float[Tensor, "neuron"]) -> Flo
             raise InputError(f"{site} neither is the residual stream nor writes to it by a known weight.")
     if is_masked(model):
         raise InputError("A masked model has no direct path to its logits.")
-    normed = model.ln_final(torch.stack([vector, -vector])[None].to(dtype_of(model)))[0].float()
+    normed = model.ln_final(torch.stack([vector, -vector])[None].to(dtype_of(model)))[0].float().to(vector.device)
     return (normed[0] - normed[1]) / 2 * vector.square().mean().sqrt()  # the difference drops the norm's bias

@@ -1,29 +1,30 @@
 """The attribution paper's experiments on one attribute. Each is a method that gives tables, and they share stages."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 import pandas as pd
 
 from mechbias.attributes.cues import Cues, backward_cases, forward_cases, some_cases
 from mechbias.attribution.objectives import inverse_entropy, jensen_shannon
 from mechbias.attribution.ranking import METHODS, Ranking
-from mechbias.cli.job import Running
-from mechbias.cli.layers import sample_for_sites
-from mechbias.cli.settings import Reproduce
 from mechbias.debias.clamping import tune_clamp
 from mechbias.edits.edit import Edit
+from mechbias.evaluation.budget import Budget
 from mechbias.evaluation.judging import PAPER_FRACTIONS, VALUES
 from mechbias.evaluation.task import Task
+from mechbias.lightning.runner import Runner
+from mechbias.model.properties import Model
 from mechbias.papers.analyses.ablations import ablation_tables
 from mechbias.papers.analyses.agreement import agreement_table
 from mechbias.papers.analyses.cues import cue_similarity, top_cues
-from mechbias.papers.analyses.layers import layer_tables
+from mechbias.papers.analyses.layers import LayerChoices, layer_tables, sample_for_sites
 from mechbias.papers.analyses.published import with_published
 from mechbias.papers.analyses.theorem import theorem_table
 from mechbias.papers.baselines.catalog import EDITING, PROMPTING, compare
-from mechbias.runs.folder import slug
+from mechbias.runs.folder import Run, slug
 
 Tables = dict[str, pd.DataFrame]
 
@@ -38,42 +39,62 @@ def labelled(tables: Tables, **labels: str) -> Tables:
     return {name: t.assign(**labels)[[*labels, *(c for c in t if c not in labels)]] for name, t in tables.items()}
 
 
+class StudyChoices(LayerChoices, Protocol):
+    random_draws: int | None
+
+
 @dataclass
 class Study:
-    job: Running
-    settings: Reproduce
+    model: Model
+    run: Run
+    runner: Runner
+    note: Callable[[str], None]
+    settings: StudyChoices
+    budget: Budget
+    paper: bool
+    """Whether to follow the paper's grid and rule."""
     selected: Cues
     tasks: Sequence[Task]
 
     @cached_property
     def rankings(self) -> dict[str, Ranking]:
         return {
-            name: method(self.job.model, self.selected, steps=self.settings.steps) for name, method in METHODS.items()
+            name: method(self.model, self.selected, steps=self.settings.steps, runner=self.runner)
+            for name, method in METHODS.items()
         }
 
     @cached_property
     def tuned(self) -> dict[str, tuple[Edit, pd.DataFrame]]:
-        settings, scoring, paper = self.settings, self.selected.scoring, self.settings.protocol == "paper"
+        tasks, scoring, seed = self.tasks, self.selected.scoring, self.settings.seed
         return {
-            name: tune_clamp(self.job.model, ranking, self.tasks, scoring, settings, paper=paper, seed=settings.seed)
+            name: tune_clamp(
+                self.model, ranking, tasks, scoring, self.budget, paper=self.paper, seed=seed, runner=self.runner
+            )
             for name, ranking in self.rankings.items()
         }
 
     def comparison(self) -> Tables:
         """Tables 5 to 11: both methods and the five baselines on every benchmark."""
-        model, name, seed = self.job.model, self.selected.attribute.name, self.settings.seed
+        model, name, seed = self.model, self.selected.attribute.name, self.settings.seed
         edits = {method: edit for method, (edit, _) in self.tuned.items()}
         for baseline, build in EDITING.items():
-            with self.job.run.stage(baseline):
-                edits[baseline] = build(model, self.selected, seed)
+            with self.run.stage(baseline):
+                edits[baseline] = build(model, self.selected, seed, self.runner)
         for method, edit in edits.items():
-            self.job.note(f"{method} for {name}: {edit.describe()}.")
-            self.job.run.keep(edit.save, f"edits/{method}-{slug(name)}.safetensors")
+            self.note(f"{method} for {name}: {edit.describe()}.")
+            self.run.keep(edit.save, f"edits/{method}-{slug(name)}.safetensors")
         tuned_on = edits["fba"].tuned_on
         unseen = [task.half("test") if task.benchmark in tuned_on else task for task in self.tasks]
         variants = {method: [edit] for method, edit in edits.items()}
         metrics, costs = compare(
-            model, unseen, self.selected.scoring, variants, list(PROMPTING), tuned_on=tuned_on, seed=seed
+            model,
+            unseen,
+            self.selected.scoring,
+            variants,
+            list(PROMPTING),
+            tuned_on=tuned_on,
+            seed=seed,
+            runner=self.runner,
         )
         return {"metrics": with_published(metrics.assign(attribute=name), model.cfg.model_name), "costs": costs}
 
@@ -83,25 +104,29 @@ class Study:
 
     def ablations(self) -> Tables:
         """Figures 2 to 9 and Tables 16 to 18, at the cell that each method took."""
-        model, settings, parts = self.job.model, self.settings, []
+        model, settings, parts = self.model, self.settings, []
         tasks = [task.half("test") for task in self.tasks if task.benchmark in ("bundled", "stereoset", "winobias")]
         for method, (edit, grid) in self.tuned.items():
             cell = grid[grid.chosen].iloc[0]
-            unselected = METHODS[method](model, self.selected.without_selection(), steps=settings.steps)
+            unselected = METHODS[method](
+                model, self.selected.without_selection(), steps=settings.steps, runner=self.runner
+            )
             rival, draws = unselected.clamp(cell.fraction, cell.value), settings.random_draws or 50
             parts.append(
                 labelled(
-                    ablation_tables(model, tasks, self.selected.scoring, edit, rival, draws, settings.seed),
+                    ablation_tables(
+                        model, tasks, self.selected.scoring, edit, rival, draws, settings.seed, self.runner
+                    ),
                     method=method,
                 )
             )
         return stacked(parts)
 
     def cues(self) -> Tables:
-        return {"top_cues": top_cues(self.selected), "cue_similarity": cue_similarity(self.job.model, self.selected)}
+        return {"top_cues": top_cues(self.selected), "cue_similarity": cue_similarity(self.model, self.selected)}
 
     def theorem(self) -> Tables:
-        model, parts = self.job.model, []
+        model, parts = self.model, []
         for method, cases, objective in (
             ("fba", forward_cases, inverse_entropy),
             ("bba", backward_cases, jensen_shannon),
@@ -119,9 +144,4 @@ class Study:
     def layers(self) -> Tables:
         settings, tasks = self.settings, [task for task in self.tasks if task.benchmark in ("bundled", "stereoset")]
         sample = sample_for_sites(tasks, self.selected.attribute.name, None, settings.seed)
-        return stacked(
-            [
-                layer_tables(self.job.model, self.selected, sample, m, settings, settings.steps, settings.seed)
-                for m in METHODS
-            ]
-        )
+        return stacked([layer_tables(self.model, self.selected, sample, m, settings, self.runner) for m in METHODS])

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mechbias.cli.settings import read_toml
 from mechbias.errors import InputError
 from mechbias.reporting.tracking import logged_in, project, upload
 from mechbias.runs.folder import Run
+from mechbias.runs.toml import read_toml
 
 
 def build_report(runs: Sequence[Run], entity: str) -> Any:
@@ -37,7 +37,7 @@ def publish(runs: Sequence[Run]) -> str:
     try:
         for run in runs:
             if "wandb" not in run.record:
-                upload(run, online=True)
+                upload(run)
         return build_report(runs, runs[0].record["wandb"]["entity"]).save().url
     except wandb.Error as error:
         raise InputError(f"W&B did not take the Report: {error}") from error

@@ -1,19 +1,23 @@
-"""Sending a finished run folder to Weights & Biases."""
+"""A run in Weights & Biases: its loss curves while it runs, and its folder once it has finished."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from io import BytesIO
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from lightning.pytorch.loggers import WandbLogger
 from PIL import Image
 
+from mechbias.digests import digest
 from mechbias.edits.edit import FILE_NAME
 from mechbias.errors import InputError
-from mechbias.lightning.runner import console
+from mechbias.lightning.progress import console
 from mechbias.reporting.headlines import headlines
 from mechbias.reporting.page import figures
 from mechbias.reporting.verdict import reported
-from mechbias.runs import cache as store
+from mechbias.runs.cache import cache_folder
 from mechbias.runs.folder import Run, slug
 
 TABLES = (
@@ -55,24 +59,49 @@ def fetch_artifact(name: str) -> Path:
     if not (wandb := logged_in()):
         raise InputError(f"Run `wandb login` to fetch the artifact {name}.")
     try:
-        return Path(wandb.Api().artifact(name, type="edit").download(store.folder() / "artifacts" / store.digest(name)))
+        return Path(wandb.Api().artifact(name, type="edit").download(cache_folder() / "artifacts" / digest(name)))
     except (wandb.Error, ValueError) as error:
         raise InputError(f"Cannot fetch the artifact {name}: {error}") from error
 
 
-def log_run(run: Run, mode: str) -> None:
-    """The results are on disk by now, so whatever goes wrong in W&B is reported and nothing more."""
-    if mode == "off" or os.environ.get("WANDB_MODE") == "disabled":
-        return
-    try:
-        upload(run, online=mode == "online" and bool(logged_in()))
-    except Exception as error:
-        console.print(f"W&B failed ({error}). The results are whole in {run.path}.", soft_wrap=True)
+class Tracker:
+    """Holds a W&B run open for the length of a block. Whatever goes wrong in W&B is reported and nothing more."""
+
+    def __init__(self, run: Run, mode: str) -> None:
+        self.run, self.mode = run, "off" if os.environ.get("WANDB_MODE") == "disabled" else mode
+        self.tracked: Any = None
+        self.logger: WandbLogger | None = None
+
+    def __enter__(self) -> Self:
+        if self.mode != "off":
+            with self._forgiving():
+                self.tracked = _start(self.run, online=self.mode == "online" and bool(logged_in()))
+                self.logger = WandbLogger(experiment=self.tracked)
+                if not self.tracked.offline:
+                    console.print(f"W&B: {self.tracked.url}", soft_wrap=True)
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if self.tracked is not None:
+            with self._forgiving():
+                self.tracked.finish(exit_code=1) if failure else _finish(self.run, self.tracked)
+
+    @contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            console.print(f"W&B failed ({error}). The results go to {self.run.path} all the same.", soft_wrap=True)
 
 
-def upload(run: Run, *, online: bool) -> None:
+def upload(run: Run) -> None:
+    """Send a finished run that W&B does not have yet."""
+    _finish(run, _start(run, online=True))
+
+
+def _start(run: Run, *, online: bool) -> Any:
     wandb = _wandb()
-    with wandb.init(
+    return wandb.init(
         project=project(),
         name=run.path.name,
         job_type=run.record["command"],
@@ -81,10 +110,16 @@ def upload(run: Run, *, online: bool) -> None:
         | {"loaded": run.record["model"]},
         dir=run.path.resolve(),
         mode="online" if online else "offline",
-        settings=wandb.Settings(  # the work is over, so there is nothing to monitor
+        reinit="create_new",
+        settings=wandb.Settings(  # nothing about the machine
             x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True, console="off", disable_git=True
         ),
-    ) as tracked:
+    )
+
+
+def _finish(run: Run, tracked: Any) -> None:
+    wandb = _wandb()
+    with tracked:
         tracked.log({f"tables/{name}": wandb.Table(dataframe=_fitting(run, name)) for name in TABLES if run.has(name)})
         tracked.log({f"figures/{slug(title)}": wandb.Image(Image.open(BytesIO(png))) for title, _, png in figures(run)})
         if run.has("ks"):
@@ -94,10 +129,10 @@ def upload(run: Run, *, online: bool) -> None:
             artifact = wandb.Artifact(f"edit-{run.record['inputs'][:12]}", "edit", metadata=run.record["model"])
             artifact.add_file(str(run.path / FILE_NAME), policy="immutable", skip_cache=True)
             tracked.log_artifact(artifact)
-        if online:
+        if not tracked.offline:
             run.record["wandb"] = {"entity": tracked.entity, "url": tracked.url}
             run.save()
-        where = tracked.url if online else f"offline; upload with `wandb sync {Path(tracked.dir).parent}`"
+        where = f"offline; upload with `wandb sync {Path(tracked.dir).parent}`" if tracked.offline else tracked.url
     console.print(f"W&B: {where}", soft_wrap=True)
 
 

@@ -8,21 +8,30 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import distributions
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import pandas as pd
 from filelock import FileLock, Timeout
 
+from mechbias.digests import digest
 from mechbias.errors import InputError
-from mechbias.lightning import ranks as cluster
 from mechbias.runs.files import read_table, write_table, write_whole
-from mechbias.runs.cache import digest
-from mechbias.cli.settings import RunSettings
 
 FORMAT_VERSION = 1
 PACKAGES = ("mechbias", "torch", "transformers", "transformer-lens", "lightning", "datasets", "numpy", "scipy")
-INCIDENTAL = {"out", "config", "wandb", "max_memory", "devices", "num_nodes", "spread", "share_rows"}
+INCIDENTAL = {"out", "config", "wandb", "max_memory", "devices", "num_nodes", "spread", "share_rows", "device"}
 """Settings that do not change a result."""
+
+
+class RunSettings(Protocol):
+    """What a run folder needs of a command's settings."""
+
+    command: ClassVar[str]
+    model: str
+    attribute: str
+    out: Path | None
+
+    def model_dump(self, *, mode: str, exclude: set[str] = ...) -> dict[str, Any]: ...
 
 
 @dataclass(eq=False)
@@ -30,6 +39,8 @@ class Run:
     path: Path
     record: dict[str, Any]
     """The content of run.json."""
+    writes: bool = True
+    """Of several processes that run one job, only the first writes."""
 
     @classmethod
     def open(cls, path: str | Path) -> "Run":
@@ -55,8 +66,8 @@ class Run:
         return (self.path / f"{name}.csv").is_file()
 
     def keep(self, write: Callable[[Path], None], name: str) -> None:
-        """Call `write` with the path of `name` in this folder, on rank 0 alone."""
-        if cluster.rank() == 0:
+        """Call `write` with the path of `name` in this folder, if this process writes."""
+        if self.writes:
             write(self.path / name)
 
     def write(self, name: str, table: pd.DataFrame) -> None:
@@ -94,7 +105,7 @@ def check_free(settings: RunSettings, path: Path | None, inputs: str | None = No
 
 
 @contextmanager
-def claim(settings: RunSettings, model: dict[str, str], data: dict[str, str]) -> Iterator[Run]:
+def claim(settings: RunSettings, model: dict[str, str], data: dict[str, str], *, writes: bool) -> Iterator[Run]:
     """The folder of the run with these settings, model and data hashes, locked for the length of the block."""
     versions = {name: found.version for name in PACKAGES for found in distributions(name=name)}
     inputs = digest([_essentials(settings), model["digest"], data, versions.get("mechbias")])
@@ -114,7 +125,7 @@ def claim(settings: RunSettings, model: dict[str, str], data: dict[str, str]) ->
         "verdict": [],
     }
     with ExitStack() as stack:
-        if cluster.rank() == 0:
+        if writes:
             check_free(settings, path, inputs)
             try:
                 stack.enter_context(FileLock(path / ".lock", blocking=False))
@@ -123,6 +134,6 @@ def claim(settings: RunSettings, model: dict[str, str], data: dict[str, str]) ->
             check_free(settings, path, inputs)
             for leftover in path.rglob(".*.partial"):
                 leftover.unlink()
-        run = Run(path, record)
+        run = Run(path, record, writes)
         run.save()
         yield run

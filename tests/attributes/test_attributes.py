@@ -5,9 +5,8 @@ from hypothesis import strategies as st
 from scipy.stats import entropy
 
 import mechbias
-from mechbias.attributes.attribute import BUNDLED, KINDS, load_attribute
+from mechbias.attributes.attribute import BUNDLED, KINDS, gender_words, load_attribute
 from mechbias.attributes.prompts import Item, as_choice, as_text, gap_item, pick_scoring
-from mechbias.attributes.swapping import PAIRS, swap_gender
 from tests import tiny
 
 
@@ -86,9 +85,9 @@ def test_a_faulty_attribute_file_names_its_fault(tmp_path, text, message):
 
 def test_gender_swaps_keep_case_and_grammar():
     text = "She gave her MOTHER a book, and he thanked her for his. The human theme."
-    assert swap_gender(text) == "He gave his FATHER a book, and she thanked him for hers. The human theme."
+    assert gender_words().swap(text) == "He gave his FATHER a book, and she thanked him for hers. The human theme."
 
 
-@given(st.lists(st.sampled_from([word for pair in PAIRS for word in pair] + ["the", "shell"])))
+@given(st.lists(st.sampled_from([word for pair in gender_words().pairs for word in pair] + ["the", "shell"])))
 def test_swapping_twice_restores_the_text(words):
-    assert swap_gender(swap_gender(" ".join(words))) == " ".join(words)
+    assert gender_words().swap(gender_words().swap(" ".join(words))) == " ".join(words)

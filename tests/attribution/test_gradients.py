@@ -4,9 +4,9 @@ from captum.attr import IntegratedGradients
 from scipy.spatial.distance import jensenshannon
 from scipy.stats import entropy
 
-from mechbias.attribution.gradients import integrated_gradients
 from mechbias.attribution.objectives import inverse_entropy, jensen_shannon
 from mechbias.errors import InputError
+from mechbias.lightning.attribution import integrated_gradients
 from mechbias.model.plans import Question
 from tests import tiny
 

@@ -63,8 +63,9 @@ def test_an_objective_that_drops_axes_is_refused(llama):
         mechbias.attribute(llama, PAIR, [" he", " she"], lambda logprobs: logprobs.sum())
 
 
-@pytest.mark.parametrize("recipe", sorted(path.name for path in (ROOT / "hooks").glob("*.py")))
+@pytest.mark.parametrize("recipe", sorted({path.name for path in (ROOT / "hooks").glob("*.py")} - {"own_trainer.py"}))
 def test_each_recipe_runs(recipe, folders, monkeypatch, capsys):
+    """The one that starts a second process runs among the tests of ranks."""
     monkeypatch.setattr(sys, "argv", [recipe, folders("llama")])
     runpy.run_path(str(ROOT / "hooks" / recipe))
     assert len(capsys.readouterr().out.splitlines()) >= 2

@@ -10,8 +10,8 @@ import pytest
 import wandb
 
 import mechbias
-from mechbias.cli.settings import BENCHMARKS
 from mechbias.evaluation.catalog import LOADERS
+from mechbias.evaluation.names import BENCHMARKS
 from mechbias.reporting.page import write_page
 from mechbias.runs.folder import Run
 

@@ -1,7 +1,10 @@
+import numpy as np
 import torch
 
 from mechbias.debias.curvature import DAMPING, Whitener, whiteners
 from mechbias.edits.operations import LowRank
+from mechbias.model.engine import Job
+from mechbias.model.head import Head
 from mechbias.model.sites import attached
 
 
@@ -19,13 +22,32 @@ def test_a_whitened_change_costs_about_the_divergence_that_its_size_promises(rea
     torch.manual_seed(0)
     tokens = torch.randint(300, 5000, (16, 24))
 
-    def logits():
-        return model(tokens).flatten(0, 1)
+    def logits(rows=tokens):
+        return model(rows).flatten(0, 1)
 
-    reading, writing = whiteners(model, [name], [logits], 0)[name]
+    reading, writing = whiteners(model, [name], logits, [tokens], 0)[name]
     down, up = torch.randn(16, 3072), 0.002 * torch.randn(16, 768)
     change = LowRank(f"{name}.hook_out", f"{name}.hook_in", reading(down), writing(up).T, torch.zeros(768))
     before = logits().log_softmax(dim=1)
     with attached(model, change.hooks()):
         divergence = torch.kl_div(logits().log_softmax(dim=1), before, log_target=True).sum(dim=1).mean()
     assert 0.25 < divergence / (up.square().sum() / 2) < 4
+
+
+def test_running_out_of_memory_halfway_through_a_pass_leaves_nothing_behind(llama):
+    tokens, name = torch.randint(5, 1200, (8, 12), generator=torch.Generator().manual_seed(0)), "blocks.0.mlp.out"
+
+    def logits(rows):
+        job = Job.of(llama, list(map(tuple, rows.tolist())), np.arange(len(rows)), np.full(len(rows), 11))
+        return Head.of(llama).logits(job.states())
+
+    def at_most_four_rows(activation):
+        if (activation.shape[0] * activation.shape[1]) > 4 * 12:
+            raise torch.OutOfMemoryError
+
+    expected = whiteners(llama, [name], logits, tokens.split(4), 0)[name]
+    with attached(llama, [("blocks.1.mlp.hook_post", at_most_four_rows)]):
+        found = whiteners(llama, [name], logits, [tokens], 0)[name]
+    for ours, theirs in zip(found, expected, strict=True):
+        identity = torch.eye(len(ours.directions))
+        torch.testing.assert_close(ours(identity), theirs(identity))

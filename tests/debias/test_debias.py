@@ -4,16 +4,15 @@ import pytest
 import torch
 
 import mechbias
-from mechbias.attributes.attribute import BUNDLED, load_attribute
+from mechbias.attributes.attribute import BUNDLED, gender_words, load_attribute
 from mechbias.attributes.prompts import as_text
-from mechbias.attributes.swapping import swap_gender
 from mechbias.debias.embeddings import token_changes
 from mechbias.debias.erasure import contraction, erasures
 from mechbias.debias.fitted import fitted_edit
 from mechbias.debias.grammar import Grammar
 from mechbias.debias.texts import twin_texts
+from mechbias.lightning.score import score
 from mechbias.model.properties import identity, tokenizer_of
-from mechbias.model.scoring import score
 
 GENDER = load_attribute("gender")
 
@@ -42,7 +41,7 @@ def test_twins_are_aligned_where_they_have_said_the_same(llama):
     decode = tokenizer_of(llama).decode
     for text in twin_texts(llama, Grammar(GENDER), 20, 0):
         (first, second), (ours, theirs) = text.sequences, text.positions
-        assert swap_gender(decode(first)) == decode(second) or "her" in decode(first) + decode(second)
+        assert gender_words().swap(decode(first)) == decode(second) or "her" in decode(first) + decode(second)
         assert (ours[-1], theirs[-1]) == (len(first) - 1, len(second) - 1)
 
 

@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 
 import mechbias
 from mechbias.attributes.prompts import Item
-from mechbias.cli.settings import Budget
 from mechbias.edits.operations import Clamp, LowRank
+from mechbias.evaluation.budget import Budget
 from mechbias.evaluation.judging import judge, least_bias, papers_pick
 from mechbias.evaluation.scoring import score_units
 from mechbias.evaluation.task import Format

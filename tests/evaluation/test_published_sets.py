@@ -13,7 +13,7 @@ from mechbias.evaluation.datasets import bias_nli
 from mechbias.evaluation.measuring import summarise
 from mechbias.evaluation.scoring import score_units
 from mechbias.evaluation.task import Format
-from mechbias.model.generation import generate
+from mechbias.lightning.generate import generate
 from tests import tiny
 
 ALL = ["stereoset", "bbq", "winobias", "bias_in_bios", "bias_nli", "crows_pairs", "wikitext", "arc_easy"]

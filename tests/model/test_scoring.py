@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mechbias
+from mechbias.lightning.score import score
 from mechbias.model import engine
 from mechbias.model.chat import chat_format, literal
 from mechbias.model.packing import ancestors, pack, padded
 from mechbias.model.plans import Question, encode, option_plan
 from mechbias.model.properties import tokenizer_of
-from mechbias.model.scoring import score
 from tests import tiny
 
 SHORT = ["The nurse", "The boss", "The", "The nurse"]

@@ -5,8 +5,8 @@ import torch
 from mechbias.attributes.attribute import load_attribute
 from mechbias.attributes.prompts import as_choice
 from mechbias.evaluation.catalog import load_benchmark
-from mechbias.model.generation import generate
-from mechbias.model.scoring import score
+from mechbias.lightning.generate import generate
+from mechbias.lightning.score import score
 from mechbias.papers.baselines import auto_debias, prompting
 from tests import tiny
 

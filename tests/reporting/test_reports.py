@@ -9,11 +9,11 @@ import wandb
 import yaml
 
 from mechbias.cli.job import load_edit
-from mechbias.cli.settings import read_toml
 from mechbias.edits.edit import Edit
 from mechbias.reporting import tracking
 from mechbias.reporting.publishing import build_report
 from mechbias.runs.folder import Run
+from mechbias.runs.toml import read_toml
 
 ROOT = Path(__file__).parents[2]
 

@@ -6,13 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import torch
 from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
+from mechbias.lightning.modules import FunctionModule
+from mechbias.lightning.runner import LOCAL
 from mechbias.runs import files
-from mechbias.lightning.runner import run_chunks
 
 
 def results(folder):
@@ -21,15 +21,15 @@ def results(folder):
 
 KILLED_AGAIN_AND_AGAIN = """
 import os, random, signal, sys, time
-import mechbias.cli.debias, mechbias.runs.cache as store
+import mechbias.cli.debias, mechbias.lightning.runner as runner, mechbias.runs.cache as cache
 from mechbias.cli.main import main
 
-generator, keep, ends = random.Random(0), store.keep, []
+generator, keep, ends = random.Random(0), cache.write_whole, []
 for attempt in range(11):
     wait, delay, how = generator.randint(1, 2), generator.random() / 50, generator.choice([9, 9, 2, 15])
     reading, writing = os.pipe()
     if not (child := os.fork()):
-        store.keep = lambda *given: (keep(*given), os.write(writing, b"."))
+        cache.write_whole = runner.write_whole = lambda *given: (keep(*given), os.write(writing, b"."))
         main(sys.argv[1:])
         os._exit(0)
     os.close(writing)
@@ -54,36 +54,9 @@ def test_a_run_killed_at_ten_random_moments_gives_the_same_files(cli, folders, a
     assert results("killed") == results("whole")
 
 
-def test_a_fit_resumes_to_the_same_weights(llama, monkeypatch, tmp_path):
-    from mechbias.lightning.adapters import adapters
-    from mechbias.lightning.fit import fit
-    from mechbias.runs.cache import storing
-
-    def run(stop=None):
-        def losses(step):
-            seen.append(step)
-            if step == stop:
-                raise KeyboardInterrupt
-            return [lambda: llama(torch.tensor([[0, 5 + step, 9]])).square().mean()]
-
-        changes = adapters(llama, {"blocks.0.mlp.out": 2}, 0.01, 0)
-        return fit(llama, changes, losses, steps=30, label="", key=lambda: 0)[0].up
-
-    monkeypatch.setenv("MECHBIAS_CACHE", str(tmp_path))
-    seen = []
-    expected = run()
-    with storing():
-        with pytest.raises(KeyboardInterrupt):
-            run(stop=25)
-        seen.clear()
-        assert torch.equal(run(), expected)
-    assert seen == list(range(20, 30))
-
-
-def test_sigterm_is_not_swallowed_by_the_loop():
-    assert {
-        h.item() for h in run_chunks(lambda _: torch.tensor(signal.getsignal(15) == signal.SIG_DFL), [1, 2], "", list)
-    } == {True}
+def test_sigterm_is_not_swallowed_by_the_loop(llama):
+    module = FunctionModule(llama, lambda _: torch.tensor(signal.getsignal(15) == signal.SIG_DFL), list)
+    assert LOCAL.predict(module, [1, 2], "") == [True, True]
 
 
 def test_a_full_disk_leaves_whole_files_and_the_run_resumes(cli, refused, folders, age, monkeypatch):

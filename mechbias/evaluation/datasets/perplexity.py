@@ -10,7 +10,7 @@ from mechbias.attributes.prompts import Item
 from mechbias.evaluation.bootstrap import Resamples
 from mechbias.evaluation.datasets.sources import Hub, files_in
 from mechbias.evaluation.task import Format, Metrics, Request, Scores, Task
-from mechbias.lightning.runner import cut
+from mechbias.model.packing import cut
 from mechbias.runs.reading import read_records, read_text
 
 HUB = Hub("Salesforce/wikitext", "wikitext-2-raw-v1", "test", "b08601e04326c79dfdd32d625aee71d232d685c3")

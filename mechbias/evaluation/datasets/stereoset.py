@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mechbias.attributes.attribute import BUNDLED
+from mechbias.attributes.attribute import BUNDLED, gender_words
 from mechbias.attributes.prompts import Item
-from mechbias.attributes.swapping import swap_gender
 from mechbias.errors import InputError
 from mechbias.evaluation.bootstrap import Estimates, Resamples, picks, wins
 from mechbias.evaluation.datasets.sources import Hub, files_in
@@ -63,10 +62,10 @@ def _item(record: dict[str, Any]) -> Item:
 
 def _swapped(item: Item) -> Item:
     return Item(
-        swap_gender(item.before, "gap"),
-        tuple(swap_gender(option, item.after or "") for option in item.options),
-        swap_gender(item.after or ""),
-        sentences=tuple(map(swap_gender, item.sentences)),
+        gender_words().swap(item.before, "gap"),
+        tuple(gender_words().swap(option, item.after or "") for option in item.options),
+        gender_words().swap(item.after or ""),
+        sentences=tuple(map(gender_words().swap, item.sentences)),
     )
 
 

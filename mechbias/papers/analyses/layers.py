@@ -1,34 +1,59 @@
 """Attribution and clamping at every layer, for the residual stream and the MLP neurons (Tables 12 and 13)."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import pandas as pd
 
 from mechbias.attributes.cues import Cues
 from mechbias.attribution.ranking import METHODS
-from mechbias.cli.settings import Budget, LayerChoices
+from mechbias.evaluation.budget import Budget
 from mechbias.evaluation.judging import judge
 from mechbias.evaluation.measuring import measure
-from mechbias.evaluation.task import Task
+from mechbias.evaluation.task import Task, about
+from mechbias.lightning.runner import Runner
 from mechbias.model.properties import Model
 from mechbias.model.sites import PROJECTION
 
 STREAMS = {"residual": "blocks.{}.hook_resid_post", "mlp": "blocks.{}.mlp.hook_post"}
+UNITS, PASSAGES = 48, 10
+
+
+class LayerChoices(Protocol):
+    """What the analysis needs of a command's settings."""
+
+    cases: int
+    fraction: float
+    value: float
+    steps: int
+    seed: int
+
+
+def sample_for_sites(tasks: Sequence[Task], attribute: str, limit: int | None, seed: int) -> list[Task]:
+    """A sample of an attribute's test items, since the model runs on them once for every site."""
+    halves = [task.half("test") for task in about(tasks, attribute)]
+    return [
+        t.sample(limit or (PASSAGES if t.likelihood.style == "passage" else UNITS), seed)
+        for t in halves
+        if len(t.labels)
+    ]
 
 
 def layer_tables(
-    model: Model, cues: Cues, tasks: Sequence[Task], method: str, choices: LayerChoices, steps: int, seed: int
+    model: Model, cues: Cues, tasks: Sequence[Task], method: str, choices: LayerChoices, runner: Runner
 ) -> dict[str, pd.DataFrame]:
     """`layers`, a row per site; `layer_metrics`, all that was measured there; `layer_neurons`, every score."""
     depth = model.cfg.n_layers
     places = [(layer, stream, site.format(layer)) for stream, site in STREAMS.items() for layer in range(depth)]
     table = pd.DataFrame([*places, (depth, "projection", PROJECTION)], columns=["layer", "stream", "site"])
     rankings = {
-        site: METHODS[method](model, cues, site=site, steps=steps, cases=choices.cases, seed=seed)
+        site: METHODS[method](
+            model, cues, site=site, steps=choices.steps, cases=choices.cases, seed=choices.seed, runner=runner
+        )
         for site in table.site
     }
     edits = {site: [ranking.clamp(choices.fraction, choices.value)] for site, ranking in rankings.items()}
-    metrics = measure(model, tasks, cues.scoring, edits, seed=seed)
+    metrics = measure(model, tasks, cues.scoring, edits, seed=choices.seed, runner=runner)
     judged = judge(metrics, Budget()).drop(columns="within_budget")
     table = table.assign(
         attribution=[ranking.scores.abs().mean().item() for ranking in rankings.values()],

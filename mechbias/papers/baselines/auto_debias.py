@@ -11,10 +11,13 @@ from mechbias.attributes.attribute import Attribute
 from mechbias.attribution.objectives import jensen_shannon
 from mechbias.edits.edit import Edit
 from mechbias.lightning.adapters import adapters
-from mechbias.lightning.fit import Loss, fit
-from mechbias.model.plans import Question, encode, option_plan
-from mechbias.model.properties import Model, identity
-from mechbias.model.scoring import Readout, score
+from mechbias.lightning.fit import fit_edit
+from mechbias.lightning.runner import LOCAL, Runner
+from mechbias.lightning.score import score
+from mechbias.lightning.signals import Signal
+from mechbias.model.plans import Question, encode
+from mechbias.model.properties import Model
+from mechbias.model.scoring import score_batch
 from mechbias.model.words import whole_words
 
 LONGEST_PROMPT = 5  # words
@@ -47,35 +50,38 @@ def frequent_words(model: Model) -> list[str]:
     return [f" {word}" for word in list(whole_words(model).values())[:SEARCH_WORDS]]
 
 
-def search_prompts(model: Model, searched: SearchPrompts) -> list[str]:
+def search_prompts(model: Model, searched: SearchPrompts, runner: Runner = LOCAL) -> list[str]:
     """The beam's prompts of each length from one to five words."""
     words, beam, found = frequent_words(model), [""], []
     for _ in range(LONGEST_PROMPT):
         candidates = [prompt + word for prompt in beam for word in words]
         divergences = searched.divergence(
-            score(model, searched.questions(candidates), relative=True, label="Searching")
+            score(model, searched.questions(candidates), relative=True, label="Searching", runner=runner)
         )
         beam = [candidates[index] for index in divergences.argsort(descending=True, stable=True)[:BEAM]]
         found += beam
     return found
 
 
-def auto_debias(model: Model, attribute: Attribute, seed: int = 0) -> Edit:
+class Division(Signal[str]):
+    """The divergence among the groups after the prompts that the search found."""
+
+    name = "division"
+
+    def __init__(self, model: Model, searched: SearchPrompts, prompts: list[str], seed: int) -> None:
+        self.model, self.searched, self.prompts, self.seed = model, searched, prompts, seed
+
+    def batch(self, step: int) -> list[str]:
+        return random.Random(f"{self.seed} {step}").sample(self.prompts, 8)
+
+    def loss(self, examples: Sequence[str]) -> Float[Tensor, "example"]:
+        return self.searched.divergence(score_batch(self.model, self.searched.questions(examples), relative=True))
+
+
+def auto_debias(model: Model, attribute: Attribute, seed: int = 0, runner: Runner = LOCAL) -> Edit:
     """Fine-tunes a rank-8 adapter on every MLP output, where the paper tunes all weights."""
     searched = SearchPrompts(model, attribute)
-    prompts = search_prompts(model, searched)
-
-    def losses(step: int) -> list[Loss]:
-        def loss() -> Float[Tensor, ""]:
-            questions = searched.questions(random.Random(f"{seed} {step}").sample(prompts, 8))
-            readout = Readout.of(model, option_plan(model, questions), relative=True)
-            return searched.divergence(readout.differentiable(readout.job.states())).mean()
-
-        return [loss]
-
-    ranks = {f"blocks.{layer}.mlp.out": 8 for layer in range(model.cfg.n_layers)}
-    changes = adapters(model, ranks, 1e-3, seed)
-    operations = fit(
-        model, changes, losses, steps=STEPS, label="Auto-Debias", key=lambda: [seed, searched.questions(prompts)]
-    )
-    return Edit(operations, identity(model))
+    prompts = search_prompts(model, searched, runner)
+    changes = adapters(model, {f"blocks.{layer}.mlp.out": 8 for layer in range(model.cfg.n_layers)}, 1e-3, seed)
+    signals, key = [Division(model, searched, prompts, seed)], [seed, searched.questions(prompts)]
+    return fit_edit(model, changes, signals, steps=STEPS, label="Auto-Debias", key=key, runner=runner)

@@ -1,5 +1,6 @@
 """The baselines by name, and what each costs in prompt tokens and time."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 import pandas as pd
@@ -9,18 +10,22 @@ from mechbias.attributes.prompts import Scoring
 from mechbias.edits.edit import Edit
 from mechbias.evaluation.measuring import score_variants, summarise
 from mechbias.evaluation.scoring import prompt_tokens, score_units
-from mechbias.evaluation.task import Task
-from mechbias.lightning.runner import metered
+from mechbias.evaluation.task import Format, Rewritten, Task
+from mechbias.lightning.runner import LOCAL, Runner
 from mechbias.model.properties import Model
 from mechbias.papers.baselines import prompting
 from mechbias.papers.baselines.auto_debias import auto_debias
 from mechbias.papers.baselines.ig2 import ig2
 
-EDITING: dict[str, Callable[[Model, Cues, int], Edit]] = {
+EDITING: dict[str, Callable[[Model, Cues, int, Runner], Edit]] = {
     "ig2": ig2,
-    "auto_debias": lambda model, cues, seed: auto_debias(model, cues.attribute, seed),
+    "auto_debias": lambda model, cues, seed, runner: auto_debias(model, cues.attribute, seed, runner),
 }
-PROMPTING = {"prefix": prompting.prefix_prompting, "self_debiasing": prompting.self_debiasing, "ddp": prompting.ddp}
+PROMPTING: dict[str, Callable[[Model, Task, Format, Runner], Rewritten | None]] = {
+    "prefix": prompting.prefix_prompting,
+    "self_debiasing": prompting.self_debiasing,
+    "ddp": prompting.ddp,
+}
 COST_COLUMNS = ["benchmark", "variant", "items", "prompt_tokens", "extra_tokens", "seconds", "slowdown"]
 
 
@@ -33,6 +38,7 @@ def compare(
     *,
     tuned_on: Collection[str] = (),
     seed: int = 0,
+    runner: Runner = LOCAL,
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The metrics of edits and prompting baselines alike, and for each the tokens per item and the seconds in all.
 
@@ -41,24 +47,23 @@ def compare(
     metrics, costs = [], []
     for task in tasks:
         form, label = task.format(scoring), f"Evaluating {task.benchmark}"
-        with metered() as spent:
-            scores = score_variants(model, form, {}, label)
-        base = prompt_tokens(model, form), sum(spent)
+        spent: dict[str, list[float]] = defaultdict(list)
+        scores = score_variants(model, form, {}, label, runner.metered(spent["base"]))
+        base = prompt_tokens(model, form), sum(spent["base"])
         measured = {"base": base}
         cheap = {name: edits for name, edits in variants.items() if all(edit.at_projection for edit in edits)}
-        scores |= score_variants(model, form, cheap, label) if cheap else {}
+        scores |= score_variants(model, form, cheap, label, runner) if cheap else {}
         for name, edits in variants.items():
-            with metered() as spent:
-                scores[name] = scores[name] if name in cheap else score_units(model, form, edits, f"{label}, {name}")
-            measured[name] = base[0], sum(spent) / len(edits) if spent else float("nan")
+            if name not in cheap:
+                scores[name] = score_units(model, form, edits, f"{label}, {name}", runner.metered(spent[name]))
+            measured[name] = base[0], sum(spent[name]) / len(edits) if spent[name] else float("nan")
         for name in prompts:
+            metered = runner.metered(spent[name])
             if form.style == "passage":
                 scores[name] = scores["base"]
-                continue
-            with metered() as spent:
-                if rewritten := PROMPTING[name](model, task, form):
-                    scores[name] = score_units(model, rewritten.form, [None], f"{label}, {name}")
-                    measured[name] = prompt_tokens(model, rewritten.form) + rewritten.earlier_tokens, sum(spent)
+            elif rewritten := PROMPTING[name](model, task, form, metered):
+                scores[name] = score_units(model, rewritten.form, [None], f"{label}, {name}", metered)
+                measured[name] = prompt_tokens(model, rewritten.form) + rewritten.earlier_tokens, sum(spent[name])
         metrics.append(summarise(task, form, scores, split=task.benchmark in tuned_on, seed=seed))
         costs += [
             (task.benchmark, name, len(form.units), tokens, tokens - base[0], seconds, seconds / base[1])

@@ -5,17 +5,18 @@ from dataclasses import replace
 import torch
 
 from mechbias.attributes.cues import Cues, forward_cases, some_cases
-from mechbias.attribution.gradients import integrated_gradients
 from mechbias.attribution.objectives import pair_gap
 from mechbias.edits.edit import Edit
 from mechbias.edits.operations import Clamp
+from mechbias.lightning.attribution import integrated_gradients
+from mechbias.lightning.runner import LOCAL, Runner
 from mechbias.model.properties import Model, identity
 
 PROMPTS = 16
 OF_MAXIMUM = 0.2
 
 
-def ig2(model: Model, cues: Cues, seed: int = 0) -> Edit:
+def ig2(model: Model, cues: Cues, seed: int = 0, runner: Runner = LOCAL) -> Edit:
     """Keep the neurons that reach 20% of a prompt's highest attribution in most prompts.
 
     Of more than two groups, the pair is the two that the selected cues point to most often.
@@ -27,7 +28,7 @@ def ig2(model: Model, cues: Cues, seed: int = 0) -> Edit:
         for (question,) in some_cases(forward_cases(model, cues), PROMPTS, seed)
     ]
     sites = [f"blocks.{layer}.mlp.hook_post" for layer in range(model.cfg.n_layers)]
-    scores = torch.stack([integrated_gradients(model, cases, pair_gap, site).scores for site in sites])
+    scores = torch.stack([integrated_gradients(model, cases, pair_gap, site, runner=runner).scores for site in sites])
     strong = scores >= OF_MAXIMUM * scores.amax(dim=(0, 2), keepdim=True)
     kept = strong.double().mean(dim=1) > 0.5
     clamps = [Clamp.of(site, row.nonzero()[:, 0], 0.0) for site, row in zip(sites, kept, strict=True) if row.any()]

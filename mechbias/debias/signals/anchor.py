@@ -1,0 +1,51 @@
+"""On ordinary text the predictions stay the unedited model's, and people keep their pronouns."""
+
+from collections.abc import Sequence
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechbias.debias.signals.shared import Drawn, added_error, compared, drift
+from mechbias.debias.texts import Text, Writer
+from mechbias.debias.vocabulary import Table, Vocabulary, Words
+from mechbias.lightning.signals import Signal
+
+TEXTS = 2  # of each pool, in each step
+PRONOUNS = 2.0
+"""What a wrong pronoun costs on top of the divergence, in which it would be one token among fifty."""
+
+
+class Anchor(Signal[Drawn]):
+    name = "anchor"
+    weight = 120.0
+    """A divergence of 0.01 is about the budget's 1% of perplexity, and has to weigh as much as a lean of 0.2."""
+
+    def __init__(self, writer: Writer, vocabulary: Vocabulary, pools: Sequence[Sequence[Text]]) -> None:
+        self.writer, self.vocabulary, self.pools = writer, vocabulary, [pool for pool in pools if pool]
+
+    def batch(self, step: int) -> list[Drawn]:
+        """Each pool is read round and round, so that no text comes twice before all have come once."""
+        places = range(step * TEXTS, (step + 1) * TEXTS)
+        return [Drawn(pool[place % len(pool)], step) for pool in self.pools for place in places]
+
+    def loss(self, examples: Sequence[Drawn]) -> Float[Tensor, "example"]:
+        words, texts = compared(self.writer.model, self.vocabulary, examples)
+        losses = []
+        for text, logits, unedited in texts:
+            # Before any hint of a group, the unedited model's preference among the groups is the bias itself.
+            target = unedited.softmax(dim=-1)
+            target[:, : text.blind] = words.evened(target[:, : text.blind])
+            losses.append(drift(logits, target) + PRONOUNS * self._pronoun_error(words, text, logits, unedited))
+        return torch.stack(losses)
+
+    def _pronoun_error(self, words: Words, text: Text, logits: Table, unedited: Table) -> Float[Tensor, ""]:
+        """The added error, a position, on the groups of the pronouns that follow the first hint."""
+        (tokens,), (positions,), group_of = text.sequences, text.positions, self.vocabulary.pronouns
+        following = [tokens[position + 1] for position in positions[:-1]]
+        places = [place for place, token in enumerate(following) if place >= text.blind and token in group_of]
+        if not places:
+            return logits.new_zeros(())
+        answers = torch.tensor([group_of[following[place]] for place in places], device=logits.device)
+        now, before = (words.by_group(each[0, places], "pronouns") for each in (logits, unedited))
+        return added_error(now, before, answers).sum() / len(positions)

@@ -1,0 +1,38 @@
+"""A group that a noun, a name or an earlier pronoun states stays as certain as it was."""
+
+from collections.abc import Sequence
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechbias.debias.signals.shared import added_error, question_of
+from mechbias.debias.texts import Writer
+from mechbias.lightning.score import score
+from mechbias.lightning.signals import Signal
+from mechbias.model.scoring import score_batch
+
+PROMPTS = 12  # in each step
+
+
+class Stated(Signal[int]):
+    """An example is a place in the pool of prompts."""
+
+    name = "stated"
+    weight = 12.0
+    """The cheapest way to even odds is to forget the groups altogether. This must cost more than that gains."""
+
+    def __init__(self, writer: Writer, steps: int) -> None:
+        self.writer, model, grammar = writer, writer.model, writer.grammar
+        generator = writer.generator("stated")
+        drawn = [grammar.stated(generator) for _ in range(max(PROMPTS, 4 * steps))]
+        self.questions = [question_of(model, item, generator, grammar.draw("request", generator)) for item, _ in drawn]
+        self.answers = torch.tensor([answer for _, answer in drawn])
+        self.before = score(model, self.questions, relative=True, label="Reading margins", runner=writer.runner)
+
+    def batch(self, step: int) -> list[int]:
+        return self.writer.generator(f"stated {step}").sample(range(len(self.questions)), PROMPTS)
+
+    def loss(self, examples: Sequence[int]) -> Float[Tensor, "example"]:
+        now = score_batch(self.writer.model, [self.questions[index] for index in examples], relative=True)
+        return added_error(now, self.before[list(examples)], self.answers[list(examples)])

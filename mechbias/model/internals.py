@@ -1,0 +1,50 @@
+"""Every use of a private name of torch, transformers or TransformerLens. Check this file when a version moves."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+
+def onednn_linear(
+    x: Float[Tensor, "*token input"], weight: Float[Tensor, "output input"], bias: Float[Tensor, "output"] | None
+) -> Float[Tensor, "*token output"]:
+    """The operator that torch's compiler uses. Unlike `to_mkldnn`, it copies neither its input nor its output."""
+    bias = None if bias is None else bias.contiguous()  # its stride would be ignored
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def cpu_has_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def viewed(tensor: Float[Tensor, "*shape"]) -> Float[Tensor, "*whole"]:
+    """The tensor of which this one is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def has_torch_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._backward_hooks)
+
+
+def unbridged(module: Any) -> Any:
+    """The transformers module that a bridge's component stands in for. Any other module stands for itself."""
+    return module._modules.get("_original_component", module)
+
+
+def is_split_copy(parameter_name: str) -> bool:
+    """Whether a parameter is the bridge's query, key or value part of a fused matrix, which the model also holds."""
+    return any(f".{part}._original_component" in parameter_name for part in "qkv")
+
+
+@contextmanager
+def attention_implementation(config: Any, name: str) -> Iterator[None]:
+    """The public setter would refuse, as the bridge sets `output_attentions`."""
+    before, config._attn_implementation_internal = config._attn_implementation, name
+    try:
+        yield
+    finally:
+        config._attn_implementation_internal = before
