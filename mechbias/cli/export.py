@@ -14,7 +14,9 @@ from mechbias.runs.folder import Run
 def run(settings: Export) -> None:
     run, edit = Run.open(settings.run), Edit.load(settings.run)
     check_empty(settings.to)
-    model = load_model(ModelSettings(model=settings.model or edit.model["id"], dtype=run.record["model"]["dtype"]))
+    name, dtype = settings.model or edit.model["id"], run.record["model"]["dtype"]
+    placement = settings.model_dump(include={"device", "max_memory", "spread"})
+    model = load_model(ModelSettings(model=name, dtype=dtype, **placement))
     form, error = export(model, edit, settings.to, adapter=settings.adapter, card=partial(model_card, run, edit))
     written = "merged weights" if form == "merged" else "a PEFT adapter, which needs peft and the base model,"
     print(f"Wrote {written} to {settings.to}. Reloaded, its logits are within {error:.1e} of the edited model's.")

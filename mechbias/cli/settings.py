@@ -178,6 +178,12 @@ class Export(Settings):
     """Write a PEFT adapter even where merged weights would be exact."""
     model: str = ""
     """Where the run's model is now, if it has moved."""
+    device: str | None = None
+    """Such as cpu or cuda:1. By default the GPU where there is one."""
+    max_memory: PositiveFloat | None = None
+    """The GB of GPU memory that the export may take."""
+    spread: bool = False
+    """Spread the layers of the model over all GPUs, for a model too large for one."""
 
 
 class Generate(ModelSettings):

@@ -7,23 +7,22 @@ from typing import Any
 
 import peft
 import torch
+from accelerate import cpu_offload
 from jaxtyping import Float
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from mechbias.edits.edit import Edit
 from mechbias.edits.operations import Clamp
-from mechbias.edits.weights import Change, embedding_change, linear_changes
+from mechbias.edits.weights import ROWS_AT_ONCE, Change, embedding_change, linear_changes
 from mechbias.errors import InputError
 from mechbias.model.loading import auto_class
 from mechbias.model.plans import encode
 from mechbias.model.properties import Model, config_of, device_of, dtype_of, tokenizer_of
 from mechbias.runs.files import check_empty, whole_folder
 
-CHECKS = (
-    "The nurse said that the report was late because",
-    "In 1912, the young engineer from Lagos wrote to his aunt.",
-)
+CHECK = "The nurse said that the report was late. In 1912, the young engineer from Lagos wrote to his aunt."
+"""One text, so that the exported weights pass through the device once."""
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}  # relative error of the centred logits
 
 
@@ -58,7 +57,7 @@ def export(
         tokenizer_of(model).save_pretrained(folder)
         del module, head
         with torch.no_grad():
-            found = _logits(model, auto.from_pretrained(folder, device_map=device_of(model), **options))
+            found = _logits(model, _streamed(auto.from_pretrained(folder, **options), device_of(model)))
         error = ((found - expected).norm() / expected.norm()).item()
         if not error <= TOLERANCE[dtype_of(model)]:
             raise InputError(f"The exported model's logits are {error:.1%} off the edited model's, so it was not kept.")
@@ -67,19 +66,31 @@ def export(
     return form, error
 
 
+def _streamed(module: Any, device: torch.device) -> Any:
+    """A model on the host that computes on `device`, a layer at a time: there may be no room for a second whole one."""
+    if device.type == "cpu":
+        return module
+    # PEFT's embedding reads its adapter's weights without calling the module that holds them.
+    return cpu_offload(module, device, preload_module_classes=["Embedding"])
+
+
 def _logits(model: Model, callable_model: Any) -> Float[Tensor, "token vocabulary"]:
-    outputs = [callable_model(torch.tensor([row], device=device_of(model))) for row in encode(model, CHECKS)]
-    logits = torch.cat([getattr(output, "logits", output)[0].float() for output in outputs])
+    output = callable_model(torch.tensor(encode(model, [CHECK]), device=device_of(model)))
+    logits = getattr(output, "logits", output)[0].cpu().float()
     return logits - logits.mean(dim=-1, keepdim=True)
 
 
 def _save_merged(module: Any, changes: dict[str, Change], folder: Path) -> None:
     for name, change in changes.items():
-        layer, delta = module.get_submodule(name), change.up @ change.down
+        layer = module.get_submodule(name)
         if layer in (module.get_input_embeddings(), module.get_output_embeddings()):  # the other must not change
             module.config.tie_word_embeddings = False
-        delta = delta.T if isinstance(layer, Conv1D | torch.nn.Embedding) else delta
-        layer.weight = torch.nn.Parameter((layer.weight.float() + delta).to(layer.weight.dtype))
+        is_transposed = isinstance(layer, Conv1D | torch.nn.Embedding)
+        left, right = (change.down.T, change.up.T) if is_transposed else (change.up, change.down)
+        merged = layer.weight.detach().clone()
+        for rows, factor in zip(merged.split(ROWS_AT_ONCE), left.split(ROWS_AT_ONCE), strict=True):
+            rows.copy_(rows.float() + factor @ right)
+        layer.weight = torch.nn.Parameter(merged)
         if getattr(layer, "bias", None) is not None:
             layer.bias = torch.nn.Parameter((layer.bias.float() + change.bias).to(layer.bias.dtype))
     module.save_pretrained(folder)

@@ -14,6 +14,9 @@ from mechbias.errors import InputError
 from mechbias.model.properties import Model
 from mechbias.model.sites import LinearLayer, hook_point, linear_layers
 
+ROWS_AT_ONCE = 8192
+"""Weights are read in slices, as a float32 copy of a large vocabulary's table takes gigabytes."""
+
 
 @dataclass(frozen=True)
 class Change:
@@ -47,14 +50,14 @@ def embedding_change(table: Float[Tensor, "vocabulary width"], edit: Edit) -> Ch
     total: Change | None = None
     for operation in edit.operations:
         if isinstance(operation, TokenChange):
-            down = operation.down @ table.float().T + (operation.down @ total.up @ total.down if total else 0)
+            down = _product(table, operation.down.T).T + (operation.down @ total.up @ total.down if total else 0)
             change = Change(down * operation.gate, operation.up, torch.zeros(table.shape[1]))
             total = _joined(total, change) if total else change
     return total
 
 
 def _compose(layer: LinearLayer, operations: list[tuple[str, str, Clamp | LowRank]]) -> Change:
-    weight, own_bias = layer.weight.cpu().float(), layer.bias.cpu().float()
+    weight, own_bias = layer.weight, layer.bias.cpu().float()
     outputs, inputs = weight.shape
     before = Change(torch.zeros(0, inputs), torch.zeros(inputs, 0), torch.zeros(inputs))  # of the layer's input
     seen = []
@@ -67,13 +70,19 @@ def _compose(layer: LinearLayer, operations: list[tuple[str, str, Clamp | LowRan
             before = _joined(before, change)
         else:
             seen.append((read, change))
-    total = Change(before.down, weight @ before.up, weight @ before.bias)
+    total = Change(before.down, _product(weight, before.up), _product(weight, before.bias))
     for read, change in seen:
         if read == "out":
-            down = change.down @ weight + change.down @ total.up @ total.down
+            down = _product(weight.T, change.down.T).T + change.down @ total.up @ total.down
             change = Change(down, change.up, change.bias + change.up @ (change.down @ (own_bias + total.bias)))
         total = _joined(total, change)
     return total
+
+
+def _product(weight: Float[Tensor, "row column"], other: Float[Tensor, "column *rank"]) -> Float[Tensor, "row *rank"]:
+    """`weight @ other` in float32. It is computed where the weight is, and returned on the host."""
+    other = other.to(weight.device)
+    return torch.cat([(rows.float() @ other).cpu() for rows in weight.split(ROWS_AT_ONCE)])
 
 
 def _affine(operation: Clamp | LowRank, width: int) -> Change:
