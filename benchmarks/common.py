@@ -21,6 +21,7 @@ IN_MODEL = re.compile(
 )
 """The files in which a model is loaded, run or trained."""
 LLAMA_8B = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
+EMBEDDING_SCALE = 16.0
 
 
 def timed(work):
@@ -43,13 +44,45 @@ def show(title, rows):
 
 def random_llama(folder, tokenizer, shape, dtype=torch.bfloat16):
     """Save random weights of a Llama's shape, with the given tokenizer, unless they are there."""
-    if not Path(folder, "config.json").exists():
-        config = transformers.LlamaConfig(**shape, max_position_embeddings=131072)
+    if not Path(folder, "tokenizer_config.json").exists():
+        words = transformers.AutoTokenizer.from_pretrained(tokenizer)
+        config = transformers.LlamaConfig(**{"vocab_size": len(words)} | shape, max_position_embeddings=131072)
+        torch.manual_seed(0)
         with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-            transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
-        transformers.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
-        torch.cuda.empty_cache()
+            module = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        # With the usual small embeddings, a deep random network amplifies rounding far more than a trained one does.
+        torch.nn.init.normal_(module.get_input_embeddings().weight, std=EMBEDDING_SCALE)
+        module.save_pretrained(folder)
+        words.save_pretrained(folder)
+        del module
+        free_memory()
     return str(folder)
+
+
+def random_encoder(folder, source, shape):
+    """Save random weights for the config of `source`, changed by `shape`, with its tokenizer, unless they are there."""
+    if not Path(folder, "tokenizer_config.json").exists():
+        config = transformers.AutoConfig.from_pretrained(source, **shape)
+        transformers.AutoModelForMaskedLM.from_config(config).save_pretrained(folder)
+        transformers.AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+    return str(folder)
+
+
+def free_memory():
+    """Give back what earlier work held, lift its cap, and count the peak afresh."""
+    gc.unfreeze()  # a command freezes whatever exists when it starts, garbage included
+    gc.collect()
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(1.0)
+        torch.cuda.reset_peak_memory_stats()
+
+
+def peak_memory():
+    if not torch.cuda.is_available():
+        return "no GPU memory"
+    reserved, allocated = torch.cuda.max_memory_reserved() / 1e9, torch.cuda.max_memory_allocated() / 1e9
+    return f"peak {reserved:.1f} GB reserved ({allocated:.1f} allocated)"
 
 
 class Measured(NamedTuple):
