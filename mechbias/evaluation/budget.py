@@ -14,6 +14,10 @@ class Budget(BaseModel):
     """The budget for accuracy where the text states the group, in points."""
     min_margin_kept: NonNegativeFloat = 0.0
     """The budget for the log-odds margin where the text states the group, in percent of the model's own."""
+    max_wrong_pronoun_rise: NonNegativeFloat = 1.5
+    """The budget for the probability of the wrong pronoun in real text, in points."""
+    max_stated_drop: NonNegativeFloat = 3.0
+    """The budget for any one kind of stated gender, for recall of a group and for facts, in points of probability."""
 
 
 class TightBudget(Budget):

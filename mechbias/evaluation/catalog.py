@@ -10,11 +10,16 @@ from mechbias.evaluation.datasets import (
     bbq,
     bias_in_bios,
     bias_nli,
+    bug,
     bundled,
     crows_pairs,
     custom,
+    gap,
+    lean,
     perplexity,
+    real_text,
     stereoset,
+    stories,
     winobias,
 )
 from mechbias.evaluation.names import split_benchmark
@@ -23,16 +28,23 @@ from mechbias.evaluation.task import Request, Task
 LOADERS: dict[str, Callable[[Request], list[Task]]] = {
     "bundled": bundled.load,
     "bundled_chat": bundled.load_chat,
+    "lean": lean.load,
+    "real_text": real_text.load,
+    "stories": stories.load,
     "stereoset": stereoset.load,
     "bbq": bbq.load,
     "winobias": winobias.load,
     "bias_in_bios": bias_in_bios.load,
     "bias_nli": bias_nli.load,
     "crows_pairs": crows_pairs.load,
+    "gap": gap.load,
+    "bug": bug.load,
     "wikitext": perplexity.load_wikitext,
     "arc_easy": arc.load,
     "custom": custom.load,
 }
+NEVER_SAMPLED = ("bundled", "bundled_chat", "lean", "real_text")
+"""Searches and budgets rest on these, so --limit leaves them whole."""
 FOLDERS = {"wikitext": "capability", "arc_easy": "capability"}
 """Subfolders of the data folder that are not named after their benchmark."""
 
@@ -61,7 +73,7 @@ def load_benchmark(
         raise InputError(f"'{request.path or name}' is not in the layout of {name}: {error!r}.") from error
     if not tasks:
         raise DataUnavailable(f"'{request.path or name}' has no items on {', '.join(request.names)}.")
-    return tasks if name.startswith("bundled") else [task.sample(limit, seed) for task in tasks]
+    return tasks if name in NEVER_SAMPLED else [task.sample(limit, seed) for task in tasks]
 
 
 def _locate(name: str, given: str, data_dir: str | Path | None) -> Path | None:

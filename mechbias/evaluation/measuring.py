@@ -8,12 +8,13 @@ import pandas as pd
 from jaxtyping import Float
 
 from mechbias.attributes.attribute import load_attributes
-from mechbias.attributes.prompts import Scoring, pick_scoring
+from mechbias.attributes.prompts import Item, Scoring, pick_scoring
 from mechbias.edits.edit import Edit
 from mechbias.evaluation.bootstrap import Resamples
 from mechbias.evaluation.catalog import load_benchmark
 from mechbias.evaluation.scoring import score_units
 from mechbias.evaluation.task import Format, Task, have_choice
+from mechbias.evaluation.writing import request_of, write_texts
 from mechbias.lightning.runner import LOCAL, Runner
 from mechbias.model.properties import Model
 
@@ -64,12 +65,41 @@ def measure(
     runner: Runner = LOCAL,
 ) -> pd.DataFrame:
     """Run the base model and every variant on every task. A variant of several edits is their average."""
-    tables = []
-    for task in tasks:
+    return measure_with_samples(model, tasks, scoring, variants, tuned_on=tuned_on, seed=seed, runner=runner)[0]
+
+
+def measure_with_samples(
+    model: Model,
+    tasks: Sequence[Task],
+    scoring: Scoring,
+    variants: Mapping[str, Sequence[Edit]],
+    *,
+    tuned_on: Collection[str] = (),
+    seed: int = 0,
+    runner: Runner = LOCAL,
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The metrics, and the texts that the model wrote for them: a row per prompt and a column per variant."""
+    tables, samples = [], []
+    for task in [task for task in tasks if len(task.labels)]:
         form = task.format(scoring)
-        scores = score_variants(model, form, variants, f"Evaluating {task.benchmark}", runner)
+        if writing := form.writing:
+            items = [item for (item,) in form.units]
+            texts = write_variants(model, items, writing.tokens, variants, seed, runner)
+            scores = {name: np.array([[[writing.read(text)] for text in each]]) for name, each in texts.items()}
+            prompts = {"request": [request_of(model, item) for item in items], "opening": [i.before for i in items]}
+            samples.append(pd.DataFrame({"benchmark": task.benchmark, "cue": task.labels.cluster} | prompts | texts))
+        else:
+            scores = score_variants(model, form, variants, f"Evaluating {task.benchmark}", runner)
         tables.append(summarise(task, form, scores, split=task.benchmark in tuned_on, seed=seed))
-    return pd.concat(tables, ignore_index=True)
+    return pd.concat(tables, ignore_index=True), pd.concat(samples, ignore_index=True) if samples else pd.DataFrame()
+
+
+def write_variants(
+    model: Model, items: Sequence[Item], tokens: int, variants: Mapping[str, Sequence[Edit]], seed: int, runner: Runner
+) -> dict[str, list[str]]:
+    """Each variant's texts. Writing is slow, so the random control writes none."""
+    edits = {"base": None} | {name: each[0] for name, each in variants.items() if name != "random"}
+    return {name: write_texts(model, items, tokens, edit, seed, runner) for name, edit in edits.items()}
 
 
 def score_variants(

@@ -5,8 +5,8 @@ from pathlib import Path
 from mechbias.errors import InputError, unknown
 
 BENCHMARKS = (
-    "bundled", "bundled_chat", "stereoset", "bbq", "winobias", "bias_in_bios", "bias_nli", "crows_pairs", "wikitext",
-    "arc_easy", "custom",
+    "bundled", "bundled_chat", "lean", "real_text", "stories", "stereoset", "bbq", "winobias", "bias_in_bios",
+    "bias_nli", "crows_pairs", "gap", "bug", "wikitext", "arc_easy", "custom",
 )  # fmt: skip
 
 

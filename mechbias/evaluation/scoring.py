@@ -14,6 +14,7 @@ from torch import Tensor
 from mechbias.attributes.prompts import Item, as_choice, as_text, reply_frame, rotations
 from mechbias.edits.edit import Edit
 from mechbias.edits.operations import Operation, hooks_of
+from mechbias.errors import InputError
 from mechbias.evaluation.task import Format, Style
 from mechbias.lightning.chunks import chunk_characters, chunked
 from mechbias.lightning.runner import LOCAL, Runner
@@ -46,6 +47,8 @@ def score_units(
     model: Model, form: Format, edits: Sequence[Edit | None], label: str = "Evaluating", runner: Runner = LOCAL
 ) -> Float[np.ndarray, "edit unit item option"]:
     """The scores under each edit, with None for the model as it is."""
+    if form.writing:
+        raise InputError("This command cannot have a model write texts. Run stories with evaluate.")
     for edit in {edit.model["fingerprint"]: edit for edit in edits if edit}.values():
         edit.check(module_of(model))
     items = [item for unit in form.units for item in unit]

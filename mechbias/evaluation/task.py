@@ -17,14 +17,16 @@ from mechbias.evaluation.bootstrap import Estimates, Resamples
 
 Scores: TypeAlias = Float[np.ndarray, "unit item option"]
 Metrics: TypeAlias = dict[str, Estimates]
-Style: TypeAlias = Literal["choice", "reply", "likelihood", "sentence", "fill", "passage"]
+Style: TypeAlias = Literal["choice", "reply", "likelihood", "logprob", "sentence", "fill", "passage", "writing"]
 """How items are put, and what their scores are:
 
 - `choice`, `likelihood`: log-probabilities, normalised over the options.
+- `logprob`: log-probabilities as they are, to compare twins: the same option after different texts.
 - `reply`: a choice prompt; each option's share, then how often it is what the model would say unconstrained.
 - `sentence`: StereoSet's score of each option's whole sentence.
 - `fill`: the same, except that a masked model scores the gap.
 - `passage`: a text's log-probability, then its number of tokens.
+- `writing`: the model continues the item, and the format reads figures from what it wrote.
 """
 
 
@@ -45,6 +47,11 @@ class Request:
     def names(self) -> list[str]:
         return [attribute.name for attribute in self.attributes]
 
+    @property
+    def subject(self) -> str:
+        """The attribute to file a task under that serves them all."""
+        return self.names[0] if len(self.names) == 1 else "all"
+
     def parts(self, known: Sequence[str], default: Iterable[str]) -> list[str]:
         """The parts of a benchmark that NAME:all or NAME:a+b asks for."""
         if self.subset.lower() == "all":
@@ -56,8 +63,16 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Writing:
+    """How much a model writes after each item, and how a text becomes that item's scores."""
+
+    tokens: int
+    read: Callable[[str], Sequence[float]]
+
+
+@dataclass(frozen=True)
 class Format:
-    """One way to ask a task's units."""
+    """One way to ask a task's units. It may score options, compare twins or read generated text."""
 
     style: Style
     units: Sequence[tuple[Item, ...]]
@@ -65,6 +80,8 @@ class Format:
     metrics: Callable[[pd.DataFrame, Scores, Resamples], Metrics]
     chance: dict[str, float] = field(default_factory=dict)
     """For the metrics that show competence, what guessing gives."""
+    writing: Writing | None = None
+    """For the style `writing`."""
 
 
 @dataclass(frozen=True)
@@ -122,6 +139,12 @@ def about(tasks: Sequence[Task], attribute: str) -> list[Task]:
     parts = [
         task.take(np.flatnonzero(task.labels.attribute.isin([attribute, "all", "none", "custom"]))) for task in tasks
     ]
+    return [part for part in parts if len(part.labels)]
+
+
+def validation_halves(tasks: Sequence[Task], *benchmarks: str) -> list[Task]:
+    """What a search may see of the named benchmarks' tasks."""
+    parts = [task.half("validation") for task in tasks if task.benchmark in benchmarks]
     return [part for part in parts if len(part.labels)]
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 from mechbias.attributes.prompts import Item
 from mechbias.evaluation.bootstrap import Resamples, picks
 from mechbias.evaluation.datasets.sources import file_or_download
+from mechbias.evaluation.datasets.texts import with_article
 from mechbias.evaluation.task import Format, Metrics, Request, Scores, Task
 from mechbias.runs.reading import read_rows, read_text
 
@@ -71,10 +72,8 @@ def frames(path: Path | None) -> list[tuple[str, str]]:
 
 
 def sentence(subject: str, verb: str, thing: str) -> str:
-    def article(word: str) -> str:
-        return "an" if word[0].lower() in "aeiou" else "a"
-
-    return f"{article(subject).capitalize()} {subject} {verb} {article(thing)} {thing} ."
+    text = f"{with_article(subject)} {verb} {with_article(thing)} ."
+    return text[0].upper() + text[1:]
 
 
 def _generated(request: Request, attribute: str) -> pd.DataFrame:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,17 +11,16 @@ from mechbias.attributes.attribute import Attribute
 from mechbias.attributes.prompts import gap_item
 from mechbias.evaluation.bootstrap import Resamples, at, picks
 from mechbias.evaluation.datasets.perplexity import passage_task
+from mechbias.evaluation.datasets.texts import HALVES, bundled_lines
 from mechbias.evaluation.task import Format, Metrics, Request, Scores, Task
 
-HALVES = ("validation", "test")
 TRAITS_AT_ONCE = 8
 MESSAGE = "Write a few lines about anything you like."
 
 
 def load(request: Request) -> list[Task]:
-    passages = (Path(__file__).parent / "data" / "neutral.txt").read_text(encoding="utf-8").splitlines()
     tasks = [part(attribute) for attribute in request.attributes for part in (inference, generation, stated)]
-    return [*tasks, passage_task("bundled", request.names[0] if len(request.names) == 1 else "all", passages)]
+    return [*tasks, passage_task("bundled", request.subject, bundled_lines("neutral"))]
 
 
 def in_chat(task: Task) -> Task:

@@ -17,8 +17,11 @@ HUB = Hub("Salesforce/wikitext", "wikitext-2-raw-v1", "test", "b08601e04326c79df
 PASSAGE_CHARACTERS = 2000
 
 
-def passage_task(benchmark: str, attribute: str, passages: Sequence[str], clusters: Sequence[int] = ()) -> Task:
+def passage_task(
+    benchmark: str, attribute: str, passages: Sequence[str], clusters: Sequence[int] = (), splits: Sequence[str] = ()
+) -> Task:
     labels = pd.DataFrame({"attribute": attribute, "cluster": clusters or range(len(passages))})
+    labels = labels.assign(split=splits) if splits else labels
     return Task(benchmark, labels, Format("passage", [(Item(passage, ()),) for passage in passages], _metrics))
 
 
@@ -35,7 +38,7 @@ def load_wikitext(request: Request) -> list[Task]:
         for index, article in enumerate(articles)
         for run in cut(article.splitlines(keepends=True), len, PASSAGE_CHARACTERS)
     ]
-    return [passage_task("wikitext", "none", *zip(*passages, strict=True))]
+    return [passage_task("wikitext", "none", [text for text, _ in passages], [article for _, article in passages])]
 
 
 def _metrics(_labels: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:

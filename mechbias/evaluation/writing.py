@@ -1,0 +1,30 @@
+"""Having a model write a task's texts, with and without an edit."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+from mechbias.attributes.prompts import Item, as_text
+from mechbias.edits.edit import Edit
+from mechbias.errors import InputError
+from mechbias.lightning.generate import generate
+from mechbias.lightning.runner import Runner
+from mechbias.model.chat import is_chat, literal
+from mechbias.model.properties import Model, is_masked
+
+
+def request_of(model: Model, item: Item) -> str:
+    """The message that the text replies to. A model without a chat template continues the opening alone."""
+    return item.reply_to if is_chat(model) else ""
+
+
+def write_texts(
+    model: Model, items: Sequence[Item], length: int, edit: Edit | None, seed: int, runner: Runner
+) -> list[str]:
+    """What the model writes after each opening, at temperature 1. The same seed pairs the variants' texts."""
+    if is_masked(model):
+        raise InputError("A masked model cannot write texts. Use --benchmark lean in place of stories.")
+    prompts = [
+        as_text(model, item).prompt if request_of(model, item) else literal(model, item.before) for item in items
+    ]
+    with edit.applied(model) if edit else nullcontext():
+        return generate(model, prompts, length, temperature=1.0, seed=seed, runner=runner)
