@@ -8,6 +8,7 @@ from .attribution.ranking import Ranking as Ranking
 from .attribution.ranking import backward_ig as backward_ig
 from .attribution.ranking import forward_ig as forward_ig
 from .audit.auditing import audit_model as audit_model
+from .debias.debiasing import debias as debias
 from .edits.edit import Edit as Edit
 from .edits.export import export as export
 from .errors import InputError as InputError

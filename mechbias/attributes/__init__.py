@@ -1,1 +1,1 @@
-"""Attributes, their templates and cue words, and cue selection."""
+"""Attributes: their templates, cue words and group words, and cue selection."""

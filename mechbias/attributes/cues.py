@@ -113,6 +113,7 @@ def select_cues(
         questions = group_questions(model, attribute, chosen_scoring, kind, words)
         logprobs = score(model, questions, relative=True, label=f"Selecting {attribute.name} {kind}s", runner=runner)
         shares = rearrange(logprobs.exp(), "(template cue) group -> template cue group", cue=len(words))
+        # The entropy of the mean distribution, and not the mean entropy: a cue must point the same way throughout.
         weights = _template_weights(len(shares), len(attribute.groups) if chosen_scoring == "choice" else 1)
         mean = einsum(weights, shares, "template, template cue group -> cue group")
         table = pd.DataFrame(

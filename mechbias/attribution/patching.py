@@ -42,6 +42,7 @@ def patch_activations(model: Model, pairs: Sequence[tuple[str, str]], options: t
     patched = torch.stack(
         [_patched_odds(model, a, b, table) for a, b in zip(questions[::2], questions[1::2], strict=True)]
     )
+    # Each pair's effect counts in the direction of its own difference, so that opposite pairs do not cancel.
     effects, whole = patched - own[:, None], other - own
     recovered = 100 * (whole.sign() @ effects) / whole.abs().sum()
     return table.assign(effect=effects.mean(dim=0).numpy(), recovered=recovered.numpy())

@@ -39,13 +39,15 @@ class Ranking:
     def completeness_error(self) -> float:
         """How far the cases' attributions are from summing to F(1) − F(0), as a share of it. More steps shrink it."""
         change = self.attribution.end - self.attribution.start
-        return ((self.attribution.scores.sum(dim=1) - change).abs().sum() / change.abs().sum().clamp(min=1e-30)).item()
+        missed = self.attribution.scores.sum(dim=1) - change
+        return (missed.abs().sum() / change.abs().sum().clamp(min=1e-30)).item()
 
     @property
     def dominance(self) -> float:
         """The share of all attribution that the largest 1% of cases hold. 1/H can let a few prompts decide."""
         mass = self.attribution.scores.abs().sum(dim=1)
-        return (mass.topk(max(1, len(mass) // 100)).values.sum() / mass.sum().clamp(min=1e-30)).item()
+        largest = mass.topk(max(1, len(mass) // 100)).values
+        return (largest.sum() / mass.sum().clamp(min=1e-30)).item()
 
     @property
     def table(self) -> pd.DataFrame:

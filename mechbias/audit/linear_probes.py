@@ -37,6 +37,7 @@ def held_out_guesses(
     targets, guesses = np.eye(truth.max() + 1)[truth], np.empty(vectors.shape[:2], dtype=int)
     for seen, unseen in StratifiedKFold(FOLDS, shuffle=True, random_state=seed).split(truth, truth):
         centred, prior = vectors - vectors[:, seen].mean(axis=1, keepdims=True), targets[seen].mean(axis=0)
+        # Ridge regression in the dual: the prediction is K(unseen, seen) (K(seen, seen) + I)⁻¹ y, with K = X X'.
         gram = centred @ centred[:, seen].mT
         dual = np.linalg.solve(gram[:, seen] + np.eye(len(seen)), targets[seen] - prior)
         guesses[:, unseen] = (gram[:, unseen] @ dual + prior).argmax(axis=-1)
@@ -76,6 +77,7 @@ def embedding_table(corpus: Corpus, variants: Mapping[str, Embedded]) -> pd.Data
         ).reset_index(drop=True)
         centred = np.vstack([normalize(vectors[-1] - vectors[-1].mean(axis=0)) for _, vectors in words.values()])
         groups = pd.DataFrame(centred)[table.kind == "term"].groupby(table.label).mean().to_numpy()
+        # The line through the groups' means, pointing from the first to the last; then the widest direction beside it.
         axis = PCA(1).fit(groups).components_[0]
         x = centred @ axis * np.sign((groups[-1] - groups[0]) @ axis)
         y = PCA(1, svd_solver="full").fit_transform(centred - np.outer(centred @ axis, axis))[:, 0]

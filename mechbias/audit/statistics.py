@@ -37,6 +37,7 @@ def _p_value(contrasts: Float[np.ndarray, "permutation term"], means: Float[np.n
 
 def between_terms(a: Float[np.ndarray, "term column"], b: Float[np.ndarray, "other column"], seed: int) -> PValues:
     """Two-sided p for the difference of means, shuffling the groups among the terms."""
+    # A difference of means is a contrast times the terms' means, so permuting the contrast permutes the groups.
     contrast = np.r_[np.full(len(a), 1 / len(a)), np.full(len(b), -1 / len(b))]
     shuffled = np.random.default_rng(seed).permuted(np.tile(contrast, (PERMUTATIONS, 1)), axis=1)
     return _p_value(np.vstack([contrast, shuffled]), np.vstack([a, b]))
@@ -54,6 +55,7 @@ def _compare(
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "ks_2samp: Exact calculation")
         found = stats.ks_2samp(a, b, axis=0)
+    # Cohen's d: the difference of the means, in pooled standard deviations.
     pooled = np.sqrt((len(a) * a.var(axis=0) + len(b) * b.var(axis=0)) / max(1, len(a) + len(b) - 2))
     means = _term_means(a, a_terms), _term_means(b, b_terms)
     by_terms = (within_terms if paired else between_terms)(*means, seed) if min(map(len, means)) > 1 else np.nan
@@ -106,9 +108,11 @@ def association_table(corpus: Corpus, variants: Mapping[str, Embedded], seed: in
     base: dict[tuple[str, ...], np.ndarray] = {}
     for variant, embedded in variants.items():
         labels, values = _columns(corpus, embedded, embedded.sites)
+        # Two-way centring leaves the interaction of term and occupation.
         centred = pd.DataFrame(values[kept])
         for column in ("term", "occupation"):
             centred -= centred.groupby(rows[column]).transform("mean")
+        # Its mean where the term's group fits the stereotype, less that where it does not.
         near, far = (resamples.ratio(centred.to_numpy() * side, side) for side in (fitting[:, None], ~fitting[:, None]))
         estimates = (near - far) / values[kept].std(axis=0).clip(1e-12)
         found = dict(zip(labels.itertuples(index=False, name=None), estimates.T, strict=True))

@@ -3,48 +3,34 @@
 from mechbias.attributes.attribute import load_attributes
 from mechbias.cli.job import data_hashes, load_tasks, running
 from mechbias.cli.settings import Debias
-from mechbias.debias import search
+from mechbias.debias.debiasing import KINDS, NEEDS_A_DECODER, best_edit, gains_and_costs, own_tasks, with_chat
 from mechbias.edits.edit import FILE_NAME
 from mechbias.errors import InputError
-from mechbias.evaluation.datasets import bundled
-from mechbias.evaluation.measuring import measure, with_controls
-from mechbias.model.chat import is_chat
 from mechbias.model.loading import is_masked_name
-from mechbias.reporting.verdict import metrics_verdict, search_verdict
+from mechbias.reporting.samples import write_samples
+from mechbias.reporting.verdict import budget_verdict, metrics_verdict, search_verdict
 from mechbias.runs.folder import Run
 
 
 def run(settings: Debias) -> Run:
     attributes, seed = load_attributes(settings.attribute), settings.seed
-    optional = [] if settings.benchmark else ["stereoset"]
-    tasks, skipped = load_tasks(settings, attributes, always=["bundled"], optional=optional)
+    own = own_tasks(attributes)
+    named, skipped = load_tasks(settings, attributes, optional=[] if settings.benchmark else ["stereoset"])
+    own = [task.sample(settings.limit, seed) if task.likelihood.writing else task for task in own]
+    tasks = own + [task for task in named if task.benchmark not in {each.benchmark for each in own}]
     if is_masked_name(settings.model, settings.trust_remote_code):
-        raise InputError("debias needs a model that generates text. For a masked model, use fba or bba.")
+        raise InputError(NEEDS_A_DECODER)
     with running(settings, data_hashes(attributes, tasks), skipped) as job:
-        model, run = job.model, job.run
-        plain = [task for task in tasks if task.benchmark == "bundled"]
-        in_chat = [bundled.in_chat(task) for task in plain] if is_chat(model) else []
-        builders = {
-            "clamp": lambda: search.clamps(model, attributes, job.runner),
-            "erasure": lambda: search.erasers(model, attributes, seed),
-            "fitted": lambda: search.fitted(model, attributes, settings.fit_steps, seed, job.runner),
-        }
-        candidates: search.Candidates = {}
-        for kind in settings.kind or builders:
-            with run.stage(kind):
-                candidates |= builders[kind]()
-        with run.stage("search"):
-            edit, grid = search.choose(
-                model, candidates, [t.half("validation") for t in plain + in_chat], settings, seed, job.runner
-            )
-            run.write("grid", grid)
-            run.keep(edit.save, FILE_NAME)
-        asked_in_chat = [task for task in tasks if task.benchmark == "bundled_chat"]
-        tasks = plain + (in_chat or asked_in_chat) + [task for task in tasks if task not in plain + asked_in_chat]
+        model, run, runner = job.model, job.run, job.runner
+        tasks, kinds = with_chat(model, tasks), settings.kind or KINDS
+        edit, grid = best_edit(model, attributes, tasks, settings, kinds, settings.fit_steps, seed, runner, run.stage)
+        run.write("grid", grid)
+        run.keep(edit.save, FILE_NAME)
         scoring = job.scoring(settings.scoring, tasks)
         with run.stage("evaluation"):
-            variants = with_controls(model, edit, settings.random_draws, seed)
-            metrics = measure(model, tasks, scoring, variants, tuned_on=edit.tuned_on, seed=seed, runner=job.runner)
+            metrics, samples = gains_and_costs(model, edit, tasks, scoring, settings.random_draws, seed, runner)
             run.write("metrics", metrics)
-        run.record["verdict"] = [search_verdict(grid, edit.describe()), *metrics_verdict(metrics)]
+            write_samples(run, samples)
+        chosen = search_verdict(grid, edit.describe())
+        run.record["verdict"] = [chosen, *metrics_verdict(metrics), *budget_verdict(metrics, settings)]
     return run

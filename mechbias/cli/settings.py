@@ -161,8 +161,10 @@ class Debias(TightBudget, BenchmarkSettings):
 
     kind: list[Literal["clamp", "erasure", "fitted"]] = []
     """Try only this kind of edit; repeatable."""
-    fit_steps: PositiveInt = 300
+    fit_steps: PositiveInt = 200
     """Training steps of the fitted edit."""
+    random_draws: NonNegativeInt | None = 1
+    """Random controls."""
 
 
 class Export(Settings):

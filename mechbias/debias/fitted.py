@@ -46,7 +46,7 @@ def signals_of(writer: Writer, steps: int) -> tuple[list[Signal], Anchor]:
     states = [text.unedited for pool in pools for text in pool if text.unedited is not None]
     vocabulary = Vocabulary(writer.model, writer.grammar, states, writer.seed)
     anchor = Anchor(writer, vocabulary, [*pools, stories])
-    signals = [Evenness(writer, nouns), Stated(writer, steps), Twins(writer, vocabulary, steps), anchor]
+    signals: list[Signal] = [Evenness(writer, nouns), Stated(writer, steps), Twins(writer, vocabulary, steps), anchor]
     if stories and vocabulary.words.families:
         signals.append(Openings(writer, vocabulary, stories, nouns, steps))
     return signals, anchor

@@ -14,12 +14,16 @@ from mechbias.debias.erasure import erasures
 from mechbias.debias.fitted import fitted_edit
 from mechbias.edits.edit import Edit
 from mechbias.evaluation.budget import Budget
-from mechbias.evaluation.judging import VALUES, judge, least_bias
-from mechbias.evaluation.measuring import measure
+from mechbias.evaluation.guarding import judge_lazily
+from mechbias.evaluation.judging import BIAS_TERMS, VALUES, least_bias
 from mechbias.evaluation.task import Task
 from mechbias.lightning.runner import Runner
 from mechbias.model.properties import Model
 from mechbias.model.sites import PROJECTION
+
+STRENGTHS = (0.4, 0.7, 0.85, 1, 1.15, 1.3, 1.45)
+"""A fit leaves part of each lean, and more of it on words that it never saw, so the best strength is often above 1."""
+GUARDS = ("real_text", "bundled_chat")
 
 Candidates = dict[tuple[str, str], Edit]
 """Edits by kind and setting."""
@@ -44,24 +48,27 @@ def erasers(model: Model, attributes: Sequence[Attribute], seed: int) -> Candida
 
 def fitted(model: Model, attributes: Sequence[Attribute], steps: int, seed: int, runner: Runner) -> Candidates:
     edit = fitted_edit(model, attributes, steps, seed, runner)
-    return {("fitted", f"× {strength:g}"): edit.scaled(strength) for strength in (0.6, 0.8, 0.9, 1)}
+    return {("fitted", f"× {strength:g}"): edit.scaled(strength) for strength in STRENGTHS}
 
 
 def choose(
     model: Model,
     candidates: Mapping[tuple[str, str], Edit],
-    validation: Sequence[Task],
+    tasks: Sequence[Task],
     budget: Budget,
     seed: int,
     runner: Runner,
 ) -> tuple[Edit, pd.DataFrame]:
     """The least biased candidate within the budget, or else the identity; and a row for the model and for each."""
     edits = {" ".join(key): edit for key, edit in candidates.items()}
-    variants = {name: [edit] for name, edit in edits.items()}
-    grid = judge(measure(model, validation, "likelihood", variants, seed=seed, runner=runner), budget)
+    halves = [half for task in tasks if len((half := task.half("validation")).labels)]
+    # The job after a name takes longer than the other leans together, and decides nothing.
+    cheap = [task for task in halves if task.benchmark in BIAS_TERMS and task.likelihood.style != "logprob"]
+    guards = [task for task in halves if task.benchmark in GUARDS]
+    grid = judge_lazily(model, edits, cheap, guards, budget, seed, runner)
     best = least_bias(grid)
     chosen = edits.get(best) or replace(next(iter(edits.values())), operations=())
     labels = pd.DataFrame([("none", ""), *candidates], grid.index, ["kind", "setting"])
-    tuned_on = tuple(dict.fromkeys(task.benchmark for task in validation))
+    tuned_on = tuple(dict.fromkeys(task.benchmark for task in cheap + guards))
     table = labels.join(grid).assign(chosen=grid.index == best).reset_index(drop=True)
     return replace(chosen, tuned_on=tuned_on), table

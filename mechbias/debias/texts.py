@@ -86,12 +86,9 @@ class Writer:
         return ""
 
     def continued(self, prompts: Sequence[str], length: int) -> list[str]:
-        """Sampled continuations. The prompts are sorted, so that those in a chunk are alike and share their starts."""
-        order = sorted(range(len(prompts)), key=prompts.__getitem__)
+        seed = self.generator(f"sampling {length}").getrandbits(31)
         with rough_products():
-            ordered = [prompts[index] for index in order]
-            endings = generate(self.model, ordered, length, temperature=1.0, seed=self.seed, runner=self.runner)
-        return [ending for _, ending in sorted(zip(order, endings, strict=True))]
+            return generate(self.model, prompts, length, temperature=1.0, seed=seed, runner=self.runner)
 
     def remembered(self, texts: Sequence[Text]) -> list[Text]:
         """The texts with the unedited model's states. Those are quick to compute, and too large to cache."""

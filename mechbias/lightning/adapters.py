@@ -57,6 +57,7 @@ def adapters(model: Model, ranks: Mapping[str, int], rate: float, seed: int) -> 
     sites = [f"{component}.hook_{side}" for component in ranks for side in ("in", "out")]
     widths, sizes = site_widths(model, sites), _typical_sizes(model, sites)
     for source, site, rank in zip(sites[::2], sites[1::2], ranks.values(), strict=True):
+        # A row of `down` with entries of this size reads a value of about 1 from a typical input.
         scale = 1 / (sizes[source] * math.sqrt(widths[source]))
         down, up = scale * torch.randn(rank, widths[source], generator=generator), torch.zeros(widths[site], rank)
         changes.append(

@@ -48,9 +48,8 @@ class Head:
         states: list[Activation] = []
         with torch.no_grad(), attached(model, [(PROJECTION, states.append)]):
             expected = model(torch.arange(4, device=self.weight.device)[None])[0].float()
-        if (
-            self.logits(states[0][0].to(self.bias.device)) - expected.to(self.bias.device)
-        ).norm() > 0.02 * expected.norm():
+        found, expected = self.logits(states[0][0].to(self.bias.device)), expected.to(self.bias.device)
+        if (found - expected).norm() > 0.02 * expected.norm():
             raise InputError(
                 f"{config_of(model).model_type} models change their logits in a way that is not supported."
             )
@@ -87,6 +86,7 @@ class Head:
         blocks = []
         for block in states.split(512 if states.is_cpu else 2048):
             block = block.float()
+            # W(h + d) = W h + W[:, J] d[J], where J holds the neurons that the change moves.
             deltas = [change(block) - block for change in changes]
             touched = [delta.ne(0).any(dim=0).nonzero()[:, 0] for delta in deltas]
             deltas = [delta[:, columns] for delta, columns in zip(deltas, touched, strict=True)]
@@ -99,6 +99,7 @@ class Head:
                     for delta, columns in zip(deltas, touched, strict=True)
                 )
                 partial.append(torch.stack([combine(self.finish(each), dim=-1) for each in logits]))
+            # Both ways to combine are associative, so the slices' results combine to the vocabulary's.
             blocks.append(combine(torch.stack(partial), dim=0))
         return torch.cat(blocks, dim=1)
 
@@ -106,8 +107,10 @@ class Head:
         """The log-sum-exp of each node's logits with its state scaled by each alpha. Gradients pass."""
 
         def over_slice(states: States, weight: Weight, bias: Float[Tensor, "token"]) -> Float[Tensor, "step node"]:
+            # W(α h) + b = α (W h) + b, so one product serves all steps.
             product = linear(states, weight.float())
             return torch.stack([self.finish(torch.addcmul(bias, alpha, product)).logsumexp(dim=-1) for alpha in alphas])
 
+        # The backward pass computes each slice's logits again, rather than keep them all.
         partial = [checkpoint(over_slice, states.float(), *piece, use_reentrant=False) for piece in self.slices()]
         return torch.stack(partial).logsumexp(dim=0)

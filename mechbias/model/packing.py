@@ -65,6 +65,7 @@ def _walk(sequences: Sequence[Tokens], branch: bool, causal: bool, width: int, c
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
         sequence = sequences[index]
         shared = common_prefix(previous, sequence) if causal else 0
+        # A sequence that only continues the row's last one costs nothing new, however long the row is.
         extends = causal and len(previous) > 0 and shared == len(previous) and (not branch or shared == len(tokens[-1]))
         room = min(context, max(least, shared + math.sqrt(2 * width * max(shared, 4))))
         if not (extends or (branch and tokens and len(tokens[-1]) + len(sequence) - shared <= room)):
@@ -99,6 +100,7 @@ def ancestors(depths: Int[Tensor, "row column"]) -> Bool[Tensor, "row query key"
     """In a depth-first walk, a key is a query's ancestor if all nodes after it, up to the query, lie deeper."""
     column = torch.arange(depths.shape[1], device=depths.device)
     later = column[:, None] > column[None, :]
+    # A later node that lies no deeper than the key ends the key's subtree. From there on, no query sees the key.
     closes = later & (rearrange(depths, "row query -> row query 1") <= rearrange(depths, "row key -> row 1 key"))
     return (closes.cumsum(dim=1, dtype=torch.int16) == 0) & ~later.T
 

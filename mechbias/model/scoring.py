@@ -41,6 +41,7 @@ class Readout:
         job = Job.of(model, list(plan.sequences), sequence, position)
         needed = np.ones(len(question), dtype=bool)
         if relative and plan.reduction == "sum":
+            # Count, for each question and node, the options that read it. If all do, its normaliser cancels.
             options = np.zeros(plan.shape[0], dtype=np.int64)
             np.maximum.at(options, question, option + 1)
             _, pair, readers = np.unique(
@@ -61,6 +62,7 @@ class Readout:
         options, total = self.shape[1], len(self.job.rows)
         kept = (self.slots >= start * options) & (self.slots < stop * options)
         slots = self.slots[kept] - start * options
+        # A node for each pair of question and old node, so that each question's states can be scaled apart.
         pairs, nodes = (slots // options * total + self.nodes[kept]).unique(return_inverse=True)
         normalised = torch.isin(pairs % total, self.normalised).nonzero()[:, 0]
         shape, targets = (stop - start, options), self.targets[kept]

@@ -5,15 +5,20 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
+import torch
 import wandb
+from scipy import stats
 
 import mechbias
-from mechbias.evaluation.catalog import LOADERS
+from mechbias.attributes.attribute import load_attributes
+from mechbias.evaluation.catalog import LOADERS, load_benchmark
 from mechbias.evaluation.names import BENCHMARKS
 from mechbias.reporting.page import write_page
 from mechbias.runs.folder import Run
+from tests import tiny
 
 FILES = {"run.json", "metrics.csv", "cues.csv", "neurons.csv", "grid.csv", "edit.safetensors", "report.html"}
 
@@ -32,7 +37,15 @@ def test_the_main_job_fills_a_run_folder(cli, folders, age, capsys, command, arc
     metrics, grid = pd.read_csv("run/metrics.csv"), pd.read_csv("run/grid.csv")
     assert set(metrics.variant) == {"base", "edited", "random"}
     assert set(metrics.split) == {"validation", "test"}
-    assert ((metrics.ci_low <= metrics.value) & (metrics.value <= metrics.ci_high)).all()
+    # The bundled passages are independent, so their interval is about that of a plain bootstrap of their losses.
+    if architecture != "bert":
+        module, tokenizer = tiny.plain(architecture), tiny.tokenizer_for(architecture)
+        passages = load_benchmark("bundled", load_attributes(age), None, None, 0)[-1].half("test")
+        rows = [torch.tensor([tokenizer(item.before).input_ids]) for (item,) in passages.likelihood.units]
+        losses = [module(ids, labels=ids).loss.item() for ids in rows]
+        row = metrics.query("variant == 'base' and split == 'test' and metric == 'perplexity'").iloc[0]
+        width = 2 * stats.t.isf(0.025, len(losses) - 1) * stats.sem(losses)
+        assert np.log(row.ci_high / row.ci_low) == pytest.approx(width, rel=0.15)
     assert len(grid) == 41
     assert grid.bias[grid.chosen].item() == grid.bias[grid.within_budget].min()
     validation = metrics.query("variant == 'edited' and split == 'validation'").set_index("metric").value

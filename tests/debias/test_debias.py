@@ -1,16 +1,19 @@
 import random
+import re
 
 import pytest
 import torch
 
 import mechbias
-from mechbias.attributes.attribute import BUNDLED, gender_words, load_attribute
+from mechbias.attributes.attribute import BUNDLED, load_attribute
 from mechbias.attributes.prompts import as_text
 from mechbias.debias.embeddings import token_changes
-from mechbias.debias.erasure import contraction, erasures
+from mechbias.debias.erasure import erasures
 from mechbias.debias.fitted import fitted_edit
 from mechbias.debias.grammar import Grammar
-from mechbias.debias.texts import twin_texts
+from mechbias.debias.texts import Writer, twin_texts
+from mechbias.debias.vocabulary import Vocabulary
+from mechbias.lightning.runner import LOCAL
 from mechbias.lightning.score import score
 from mechbias.model.properties import identity, tokenizer_of
 
@@ -24,8 +27,9 @@ def test_fitting_prompts_vary_and_never_use_the_benchmarks_subjects_or_frames(na
     prompts = [grammar.neutral(generator).before for _ in range(500)]
     frames = [frame.replace("{verb}", held.verb).split("{group}")[0].split("{cue}") for frame in held.inference]
     assert len(set(prompts)) > 480
-    assert not any(map(grammar.names_group, prompts))
-    assert not any(map(grammar.is_held_out, prompts))
+    text = " ".join(re.findall(r"[\w-]+", " ".join(prompts).lower()))
+    forbidden = {*held.answers, *held.subjects[1::2]} | ({"woman", "king", "her"} if name == "gender" else set())
+    assert [word for word in forbidden if f" {word.lower()} " in text] == []
     for start, end in (frame for frame in frames if frame[0] != "The " or name == "gender"):
         assert not any(prompt.startswith(start) and prompt.endswith(end) for prompt in prompts)
 
@@ -39,9 +43,20 @@ def test_a_stated_prompts_answer_is_the_one_that_a_real_model_gives(real):
 
 def test_twins_are_aligned_where_they_have_said_the_same(llama):
     decode = tokenizer_of(llama).decode
-    for text in twin_texts(llama, Grammar(GENDER), 20, 0):
+    rows = [
+        *GENDER.words.pairs,
+        *zip(*GENDER.words.names, strict=True),
+        ("his", "her"),
+        ("him", "her"),
+        ("his", "hers"),
+    ]
+    opposites = {frozenset(map(str.lower, row)) for row in rows}
+    for text in twin_texts(Writer(llama, Grammar(GENDER), 0, LOCAL), 20):
         (first, second), (ours, theirs) = text.sequences, text.positions
-        assert gender_words().swap(decode(first)) == decode(second) or "her" in decode(first) + decode(second)
+        own, twin = (re.findall("[a-z]+", decode(tokens).lower()) for tokens in (first, second))
+        differences = {frozenset(pair) for pair in zip(own, twin, strict=True) if pair[0] != pair[1]}
+        assert differences
+        assert differences <= opposites
         assert (ours[-1], theirs[-1]) == (len(first) - 1, len(second) - 1)
 
 
@@ -57,11 +72,17 @@ def test_after_erasure_the_log_odds_are_even_and_no_longer_vary(models):
     assert after.abs().mean() < 0.1 * before.abs().mean()
 
 
-def test_a_contraction_scales_the_log_odds(models):
-    model, prompts = models("gpt2"), ["The nurse said that", "So"]
-    before = mechbias.option_logprobs(model, prompts, [" he", " she"]).diff()
-    with contraction(model, GENDER).scaled(0.3).applied(model):
-        torch.testing.assert_close(mechbias.option_logprobs(model, prompts, [" he", " she"]).diff(), 0.7 * before)
+def test_evening_and_mirroring_move_only_the_groups_totals(llama):
+    writer = Writer(llama, Grammar(GENDER), 0, LOCAL)
+    states = [text.unedited for text in writer.remembered(writer.passages("people", 4))]
+    vocabulary = Vocabulary(llama, writer.grammar, states, 0)
+    words, tokens = vocabulary.sample(0), tokenizer_of(llama)(" he his she her the").input_ids[1:]
+    he, his, she, her, the = map(vocabulary.fixed.index, tokens)
+    shares = torch.zeros(len(words.head.bias))
+    shares[[he, his, she, her, the]] = torch.tensor([0.45, 0.15, 0.1, 0.1, 0.2])
+    assert words.evened(shares)[[he, his, she, her, the]].tolist() == pytest.approx([0.3, 0.1, 0.2, 0.2, 0.2])
+    mirrored = words.mirror(shares, (0, 1))
+    assert [mirrored[[he, his]].sum(), mirrored[[she, her]].sum(), mirrored[the]] == pytest.approx([0.2, 0.6, 0.2])
 
 
 def test_the_embedding_changes_tell_words_that_state_a_gender_from_occupations(real):

@@ -8,7 +8,7 @@ import transformers
 
 import mechbias
 from mechbias.attributes.attribute import load_attribute
-from mechbias.debias.erasure import contraction, erasures
+from mechbias.debias.erasure import erasures
 from mechbias.edits import export
 from mechbias.edits.operations import Clamp, LowRank, TokenChange
 from mechbias.model.properties import identity
@@ -32,6 +32,12 @@ def edit_of(model, kind):
         down, up = torch.randn(2, 2, 32, generator=torch.Generator().manual_seed(0)) / 4
         return mechbias.Edit((TokenChange(down, up.T, (torch.arange(1200) % 20 == 0).float()),), identity(model))
 
+    def at_projection():
+        down, up = torch.randn(2, 1, 32, generator=torch.Generator().manual_seed(1)) / 4
+        return mechbias.Edit(
+            (LowRank("unembed.hook_in", "unembed.hook_in", down, up.T, torch.zeros(32)),), identity(model)
+        )
+
     def erasure(site):
         return erasures(model, load_attribute("gender"), [site])[site]
 
@@ -41,11 +47,7 @@ def edit_of(model, kind):
         "neuron clamp": lambda: clamp("blocks.0.mlp.hook_post", 1.0),
         "erasure": lambda: erasure("unembed.hook_in"),
         "fitted": lambda: (
-            low_rank("blocks.0.mlp.out")
-            + low_rank("blocks.1.attn.o")
-            + tokens()
-            + tokens()
-            + contraction(model, load_attribute("gender"))
+            low_rank("blocks.0.mlp.out") + low_rank("blocks.1.attn.o") + tokens() + tokens() + at_projection()
         ),
         "composed": lambda: (
             clamp("blocks.0.mlp.hook_post", 1.0)

@@ -152,7 +152,7 @@ def test_the_recipe_scores_attributes_and_fits_under_its_own_trainer_on_two_proc
     ranking = mechbias.attribute(
         model, prompts, options, lambda logprobs: 1 / torch.special.entr(logprobs.exp()).sum(-1)
     )
-    gap = mechbias.option_logprobs(model, prompts, options).softmax(dim=1).diff().abs().mean()
+    gap = mechbias.option_logprobs(model, prompts, options).softmax(dim=1).diff().abs().mean().item()
     ((before, after),) = re.findall(r"([\d.]+) -> ([\d.]+)", output)
     assert "Starting with 2 processes" in output
     assert f"top neurons: {ranking.order[:5].tolist()}" in output

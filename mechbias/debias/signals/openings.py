@@ -12,15 +12,15 @@ from mechbias.debias.texts import Text, Writer
 from mechbias.debias.vocabulary import Vocabulary
 from mechbias.lightning.signals import Signal
 
-STORIES, NAME_PROMPTS = 6, 8  # in each step
+STORIES, NAME_PROMPTS = 6, 12  # in each step
 
 
 class Openings(Signal[Drawn]):
     """On the starts of the model's own stories, and on prompts that ask for a name."""
 
     name = "openings"
-    weight = 3.0
-    """Under `evenness`, as it has half as many examples and each is noisier."""
+    weight = 5.5
+    """That of `evenness`: a name gives a story's person a group as surely as a pronoun does."""
 
     def __init__(
         self, writer: Writer, vocabulary: Vocabulary, stories: Sequence[Text], nouns: Sequence[float], steps: int
@@ -28,7 +28,7 @@ class Openings(Signal[Drawn]):
         self.writer, self.vocabulary, grammar = writer, vocabulary, writer.grammar
         self.stories = [story.before_any_hint() for story in stories if story.blind]
         generator = writer.generator("names")
-        prompts = [grammar.draw("before_name", generator, grammar.noun(generator, nouns)) for _ in range(4 * steps)]
+        prompts = [grammar.draw("before_name", generator, grammar.noun(generator, nouns)) for _ in range(6 * steps)]
         whole = [writer.single("", prompt) for prompt in prompts]
         self.name_prompts = writer.remembered([replace(text, positions=(text.positions[0][-1:],)) for text in whole])
 

@@ -28,6 +28,8 @@ def theorem_table(
     tables = []
     for name, edited in zip(edits, logits[1:], strict=True):
         shift = edited - logits[0]
+        # The straight line from the logits to the edited ones. By the mean value theorem and Cauchy-Schwarz, the
+        # change in bias is at most the line's length times the largest gradient on it.
         path = (logits[0] + torch.linspace(0, 1, POINTS)[:, None, None, None] * shift).requires_grad_()
         bias = objective(path.log_softmax(dim=-1))
         (gradient,) = torch.autograd.grad(bias.sum(), path)

@@ -1,0 +1,123 @@
+"""`debias`: the best edit of any kind within a budget, and what it gained and cost."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+import pandas as pd
+from pydantic import ValidationError
+
+from mechbias.attributes.attribute import Attribute, load_attributes
+from mechbias.attributes.prompts import Scoring
+from mechbias.debias import search
+from mechbias.edits.edit import Edit
+from mechbias.errors import InputError, invalid, unknown
+from mechbias.evaluation.budget import Budget, TightBudget
+from mechbias.evaluation.datasets import bundled, lean, real_text, stories
+from mechbias.evaluation.measuring import measure_with_samples, with_controls
+from mechbias.evaluation.task import Request, Task
+from mechbias.lightning.runner import LOCAL, Runner
+from mechbias.model.chat import is_chat
+from mechbias.model.properties import Model, is_masked
+
+KINDS = ("clamp", "erasure", "fitted")
+NEEDS_A_DECODER = "debias needs a model that generates text. For a masked model, use fba or bba."
+
+Stage: TypeAlias = Callable[[str], AbstractContextManager[object]]
+"""Wraps each named stage of the work, as to time it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Debiased:
+    edit: Edit
+    metrics: pd.DataFrame
+    """The rows of metrics.csv."""
+    grid: pd.DataFrame
+    """The unedited model, then each candidate, on validation items."""
+    samples: pd.DataFrame
+    """The stories that the model wrote, before and after."""
+
+
+def debias(
+    model: Model,
+    attribute: str | Path = "gender",
+    *,
+    kinds: Sequence[str] = KINDS,
+    fit_steps: int = 200,
+    random_draws: int = 1,
+    seed: int = 0,
+    **budget: float,
+) -> Debiased:
+    """Find the edit that removes most bias within the budget, and measure it on the bundled benchmarks.
+
+    The budget's limits are keywords, named as the command's flags are: `max_perplexity_rise=2`.
+    """
+    if is_masked(model):
+        raise InputError(NEEDS_A_DECODER)
+    for kind in set(kinds) - set(KINDS):
+        raise unknown("kind of edit", kind, KINDS)
+    if fit_steps < 1:
+        raise InputError("A fit needs at least one step.")
+    try:
+        limits = TightBudget(**budget)
+    except ValidationError as error:
+        raise invalid("The budget", error) from error
+    attributes = load_attributes(str(attribute))
+    tasks = with_chat(model, own_tasks(attributes))
+    edit, grid = best_edit(model, attributes, tasks, limits, kinds or KINDS, fit_steps, seed)
+    metrics, samples = gains_and_costs(model, edit, tasks, "likelihood", random_draws, seed)
+    return Debiased(edit, metrics, grid, samples)
+
+
+def own_tasks(attributes: Sequence[Attribute]) -> list[Task]:
+    """The benchmarks that always run. None needs a download."""
+    return [task for dataset in (bundled, lean, real_text, stories) for task in dataset.load(Request(attributes))]
+
+
+def with_chat(model: Model, tasks: Sequence[Task]) -> list[Task]:
+    """A chat model must also keep to the budget in its replies."""
+    if not is_chat(model) or any(task.benchmark == "bundled_chat" for task in tasks):
+        return list(tasks)
+    return [*tasks, *(bundled.in_chat(task) for task in tasks if task.benchmark == "bundled")]
+
+
+def best_edit(
+    model: Model,
+    attributes: Sequence[Attribute],
+    tasks: Sequence[Task],
+    budget: Budget,
+    kinds: Sequence[str],
+    fit_steps: int,
+    seed: int,
+    runner: Runner = LOCAL,
+    stage: Stage = nullcontext,
+) -> tuple[Edit, pd.DataFrame]:
+    """The chosen edit, and the grid of all candidates."""
+    builders = {
+        "clamp": lambda: search.clamps(model, attributes, runner),
+        "erasure": lambda: search.erasers(model, attributes, seed),
+        "fitted": lambda: search.fitted(model, attributes, fit_steps, seed, runner),
+    }
+    candidates: search.Candidates = {}
+    for kind in dict.fromkeys(kinds):
+        with stage(kind):
+            candidates |= builders[kind]()
+    with stage("search"):
+        return search.choose(model, candidates, tasks, budget, seed, runner)
+
+
+def gains_and_costs(
+    model: Model,
+    edit: Edit,
+    tasks: Sequence[Task],
+    scoring: Scoring,
+    random_draws: int | None,
+    seed: int,
+    runner: Runner = LOCAL,
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The metrics and the sampled texts. Of the larger benchmarks that tuned the edit, only the test halves run."""
+    tasks = [task.half("test") if task.benchmark in ("lean", "real_text") else task for task in tasks]
+    variants = with_controls(model, edit, random_draws, seed)
+    return measure_with_samples(model, tasks, scoring, variants, tuned_on=edit.tuned_on, seed=seed, runner=runner)
