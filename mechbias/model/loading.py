@@ -5,7 +5,6 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from huggingface_hub.errors import GatedRepoError
 from safetensors import SafetensorError
@@ -14,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM,
 
 from mechbias.errors import InputError, unknown
 from mechbias.model.aliases import ALIASES, locate
-from mechbias.model.devices import choose_device
+from mechbias.model.devices import choose_device, claim_memory, siblings
 from mechbias.model.kernels import is_dense
 from mechbias.model.properties import Model, is_encoder, remember_tokenizer
 
@@ -43,7 +42,6 @@ def load(
         raise unknown("dtype", dtype, ["auto", *DTYPES])
     source, trust = locate(str(name)), {"trust_remote_code": trust_remote_code}
     place = choose_device(device)
-    gpus = range(torch.cuda.device_count() if spread and place.type == "cuda" else 0)
     config = _read_config(source, trust_remote_code)
     auto = auto_class(config)
     try:
@@ -52,15 +50,15 @@ def load(
     except ValueError as error:
         raise InputError(f"'{name}' is a {config.model_type} model; a causal or masked one is needed.") from error
     precision = DTYPES.get(dtype, torch.float32 if size <= FLOAT32_UP_TO else torch.bfloat16)
-    room = {gpu: int(_claim_memory(torch.device("cuda", gpu), max_memory)) for gpu in gpus}
-    needed, free = size * precision.itemsize / 1e9, (sum(room.values()) or _claim_memory(place, max_memory)) / 1e9
+    room = {each.index: claim_memory(each, max_memory) for each in (siblings(place) if spread else [place])}
+    needed, free = size * precision.itemsize / 1e9, sum(room.values()) / 1e9
     if needed > free:
         smaller = "--dtype bfloat16, " if precision == torch.float32 else ""
         raise InputError(
             f"'{name}' needs {needed:.1f} GB for its weights and {place} has {free:.1f} GB free. "
             f"Use {smaller}more memory (--spread takes all GPUs), or a smaller model such as smollm2-1.7b."
         )
-    placement = {"device_map": "balanced", "max_memory": room} if room else {"device_map": place}
+    placement = {"device_map": "balanced", "max_memory": room} if len(room) > 1 else {"device_map": place}
     known = trust | {"config": config}  # or each would ask the Hub for it again
     try:
         tokenizer = AutoTokenizer.from_pretrained(source, **known)
@@ -133,13 +131,3 @@ def _explain(source: str, error: Exception) -> InputError:
         f"Cannot fetch '{source}' from the Hugging Face Hub. Check {spelling}the connection and, for a gated model, "
         "that you accepted its licence and ran `hf auth login`. Or give a folder that holds the model."
     )
-
-
-def _claim_memory(device: torch.device, limit: float | None) -> float:
-    """The bytes free for weights, after capping a GPU at `limit` GB."""
-    free, total = torch.cuda.mem_get_info(device) if device.type == "cuda" else (psutil.virtual_memory().available, 0)
-    if limit is None:
-        return free
-    if device.type == "cuda":
-        torch.cuda.set_per_process_memory_fraction(min(1.0, 0.95e9 * limit / total), device.index)  # 5%: CUDA's own
-    return min(free, limit * 1e9)

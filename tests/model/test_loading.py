@@ -7,7 +7,6 @@ from huggingface_hub.errors import GatedRepoError
 from transformer_lens.model_bridge import TransformerBridge
 
 import mechbias
-from mechbias.model import loading
 from mechbias.model.properties import fingerprint
 from tests import tiny
 
@@ -43,7 +42,7 @@ def test_a_gated_model_says_how_to_get_in(monkeypatch):
 
 def test_a_model_too_large_is_refused_before_its_weights_are_read(tmp_path, monkeypatch):
     transformers.LlamaConfig().save_pretrained(tmp_path)
-    monkeypatch.setattr(loading.psutil, "virtual_memory", lambda: SimpleNamespace(available=8e9))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=8e9))
     with pytest.raises(mechbias.InputError, match=r"needs 13\.5 GB.*8\.0 GB free"):
         mechbias.load(str(tmp_path), device="cpu")
 
