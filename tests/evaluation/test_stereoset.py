@@ -39,6 +39,7 @@ def test_every_layout_gives_the_same_items(data, tmp_path, monkeypatch):
     hub.to_json(tmp_path / "hub.jsonl")
     (tmp_path / "dev.json").write_text(json.dumps({"data": {"intrasentence": records, "intersentence": []}}))
     monkeypatch.setattr(datasets, "load_dataset", lambda *_, revision, **__: hub)
+    monkeypatch.setenv("MECHBIAS_CACHE", str(tmp_path / "cache"))  # or the stand-in would be kept as the real one
     specs = ["stereoset", *(f"stereoset={tmp_path / name}" for name in ("hub.parquet", "hub.jsonl", "dev.json"))]
     assert {load(spec).digest() for spec in specs} == {load(f"stereoset={data}/stereoset").digest()}
 

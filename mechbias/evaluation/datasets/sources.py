@@ -1,11 +1,15 @@
 """Getting a benchmark's records from the Hub, from a pinned download, or from files."""
 
+import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from mechbias.digests import digest
 from mechbias.errors import DataUnavailable, InputError
+from mechbias.runs.cache import cache_folder
+from mechbias.runs.files import write_whole
 
 Record = dict[str, Any]
 Fetched = TypeVar("Fetched")
@@ -24,7 +28,7 @@ def _fetch(name: str, get: Callable[[Any], Fetched]) -> Fetched:
 
 @dataclass(frozen=True)
 class Hub:
-    """A data set on the Hugging Face Hub at a pinned revision. `datasets` caches it after the first use."""
+    """A data set on the Hugging Face Hub at a pinned revision."""
 
     name: str
     config: str
@@ -32,17 +36,24 @@ class Hub:
     revision: str
 
     def records(self) -> list[Record]:
-        return _fetch(
-            self.name,
-            lambda datasets: datasets.load_dataset(
-                self.name, self.config, split=self.split, revision=self.revision
-            ).to_list(),
-        )
+        """Kept after the first use. `datasets` would ask the Hub again, and without it take any revision it has."""
+        kept = cache_folder() / "datasets" / f"{digest(astuple(self))}.json"
+        if not kept.is_file():
+            write_whole(kept, json.dumps(_fetch(self.name, self._load)))
+        return json.loads(kept.read_bytes())
+
+    def _load(self, datasets: Any) -> list[Record]:
+        return datasets.load_dataset(self.name, self.config, split=self.split, revision=self.revision).to_list()
 
 
 def download(url: str) -> Path:
     """A pinned file, from the cache of `datasets` after the first use."""
-    return Path(_fetch(url, lambda datasets: datasets.DownloadManager(record_checksums=False).download(url)))
+
+    def get(datasets: Any) -> str:
+        config = datasets.DownloadConfig(use_etag=False)  # or it would ask the host even for a file that it has
+        return datasets.DownloadManager(download_config=config, record_checksums=False).download(url)
+
+    return Path(_fetch(url, get))
 
 
 def files_in(path: Path, patterns: Sequence[str] = RECORD_FILES) -> list[Path]:
