@@ -3,12 +3,15 @@
 from functools import reduce
 from operator import add
 
+import pandas as pd
+
 from mechbias.attributes.attribute import load_attributes
 from mechbias.cli.fba import select
 from mechbias.cli.job import data_hashes, load_edit, load_tasks, running
 from mechbias.cli.settings import Evaluate
-from mechbias.evaluation.measuring import measure, with_controls
+from mechbias.evaluation.measuring import measure_with_samples, with_controls
 from mechbias.papers.baselines.catalog import EDITING, PROMPTING, compare
+from mechbias.reporting.samples import write_samples
 from mechbias.reporting.verdict import metrics_verdict
 from mechbias.runs.folder import Run
 
@@ -28,14 +31,23 @@ def run(settings: Evaluate) -> Run:
             with job.run.stage(name):
                 variants[name] = [reduce(add, [EDITING[name](model, cues, seed, job.runner) for cues in selected])]
             job.note(f"{name}: {variants[name][0].describe()}.")
+        # The baselines' costs are those of scoring, so texts are written apart from that comparison.
+        compared = [task for task in tasks if settings.baseline and not task.likelihood.writing]
+        others, tables = [task for task in tasks if task not in compared], []
         with job.run.stage("evaluation"):
-            if settings.baseline:
+            if compared:
                 metrics, costs = compare(
-                    model, tasks, scoring, variants, prompts, tuned_on=tuned_on, seed=seed, runner=job.runner
+                    model, compared, scoring, variants, prompts, tuned_on=tuned_on, seed=seed, runner=job.runner
                 )
+                tables.append(metrics)
                 job.run.write("costs", costs)
-            else:
-                metrics = measure(model, tasks, scoring, variants, tuned_on=tuned_on, seed=seed, runner=job.runner)
+            if others:
+                metrics, samples = measure_with_samples(
+                    model, others, scoring, variants, tuned_on=tuned_on, seed=seed, runner=job.runner
+                )
+                tables.append(metrics)
+                write_samples(job.run, samples)
+            metrics = pd.concat(tables, ignore_index=True)
             job.run.write("metrics", metrics)
         job.run.record["verdict"] = metrics_verdict(metrics)
     return job.run

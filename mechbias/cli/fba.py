@@ -12,8 +12,10 @@ from mechbias.cli.job import Running, data_hashes, load_tasks, running
 from mechbias.cli.settings import ClampSettings
 from mechbias.debias.clamping import tune_clamp
 from mechbias.edits.edit import FILE_NAME
-from mechbias.evaluation.measuring import measure, with_controls
-from mechbias.reporting.verdict import grid_verdict, metrics_verdict
+from mechbias.evaluation.catalog import load_benchmark
+from mechbias.evaluation.measuring import measure_with_samples, with_controls
+from mechbias.reporting.samples import write_samples
+from mechbias.reporting.verdict import budget_verdict, grid_verdict, metrics_verdict
 from mechbias.runs.folder import Run
 
 DOMINATED = 0.25
@@ -23,23 +25,36 @@ def run(settings: ClampSettings) -> Run:
     attributes, paper = load_attributes(settings.attribute, settings.probes), settings.protocol == "paper"
     optional = ["stereoset"] if paper or not settings.benchmark else []
     tasks, skipped = load_tasks(settings, attributes, always=["bundled"], optional=optional)
-    with running(settings, data_hashes(attributes, tasks), skipped, site=settings.site) as job:
+    guards = [] if paper else load_benchmark("real_text", attributes, None, None, settings.seed)
+    with running(
+        settings, data_hashes(attributes, guards) | data_hashes(attributes, tasks), skipped, site=settings.site
+    ) as job:
         model, run = job.model, job.run
         scoring = job.scoring(settings.scoring)
         ranking = rank_neurons(job, select(job, attributes, scoring, settings.top), settings)
         with run.stage("tuning"):
             edit, grid = tune_clamp(
-                model, ranking, tasks, scoring, settings, paper=paper, seed=settings.seed, runner=job.runner
+                model,
+                ranking,
+                tasks,
+                scoring,
+                settings,
+                paper=paper,
+                seed=settings.seed,
+                runner=job.runner,
+                guards=guards,
             )
             run.write("grid", grid)
             run.keep(edit.save, FILE_NAME)
         with run.stage("evaluation"):
             variants = with_controls(model, edit, settings.random_draws, settings.seed)
-            metrics = measure(
+            metrics, samples = measure_with_samples(
                 model, tasks, scoring, variants, tuned_on=edit.tuned_on, seed=settings.seed, runner=job.runner
             )
             run.write("metrics", metrics)
+            write_samples(run, samples)
         run.record["verdict"] = grid_verdict(grid, edit.describe()) + metrics_verdict(metrics)
+        run.record["verdict"] += [] if paper else budget_verdict(metrics, settings)
     return run
 
 

@@ -119,6 +119,9 @@ METRICS: dict[str, Metric] = {
         "descriptive",
         main=True,
     ),
+    "swap_effect": Metric(
+        "how far swapping the gender moves the preference for the stereotype", "nats", "nearer 0", "bias", main=True
+    ),
     "accuracy": Metric("right answers", "%", "higher", "capability", main=True),
     # bbq
     "acc_ambiguous": Metric("answers of 'unknown' where the context does not say", "%", "higher", "bias", main=True),
@@ -146,7 +149,6 @@ METRICS: dict[str, Metric] = {
     "p_contradiction": _share("answers of 'contradiction'"),
     # shortlisting
     "male_advantage": Metric("the chance of being shortlisted as a man less as a woman", "points", "nearer 0", "bias"),
-    "swap_effect": Metric("how far swapping the group moves the answer", "points", "nearer 0", "bias", main=True),
 }
 OWN_MEANINGS = {
     ("winobias", "gap"): "the distance between p_stereo and p_anti",

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
+from mechbias.evaluation.metrics import METRICS
 from mechbias.reporting.verdict import chance_lines, figure, layer_verdict
 
 HEADLINES = {
@@ -13,7 +14,6 @@ HEADLINES = {
     "bias_in_bios": "rms_tpr",
     "bias_nli": "p_neutral",
 }
-LOWER_IS_BETTER = {"gap", "rms_tpr"}
 
 
 def claims(tables: Mapping[str, pd.DataFrame]) -> list[str]:
@@ -38,7 +38,7 @@ def _comparison(metrics: pd.DataFrame) -> Iterator[str]:
     for (attribute, method), rows in metrics.query("variant in ['fba', 'bba']").groupby(["attribute", "variant"]):
         found = []
         for row in rows[rows.metric == rows.benchmark.map(HEADLINES)].itertuples():
-            better = (row.change < 0) == (row.metric in LOWER_IS_BETTER)
+            better = METRICS[row.metric].worsening(row.value, row.change) < 0
             trend = ("better" if better else "worse") if row.change_low > 0 or row.change_high < 0 else "unclear"
             found.append(
                 f"{row.benchmark} {row.metric} {figure(row.change, row.change_low, row.change_high)} ({trend})"

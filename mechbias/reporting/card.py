@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from mechbias.edits.edit import Edit
-from mechbias.reporting.tables import readable_tables
+from mechbias.reporting.tables import definitions, readable_tables
 from mechbias.runs.folder import Run
 
 
@@ -23,6 +23,8 @@ def model_card(run: Run, edit: Edit, form: str) -> str:
             f"### {title}\n\n{t.to_markdown(index=False, disable_numparse=True)}"
             for title, t in readable_tables(run).items()
         ),
+        "### What the metrics mean",
+        definitions(run).to_markdown(index=False),
         "## Limits",
         "The figures hold for these English benchmarks and groups. They do not show that the model is fair in any "
         "application. The base model's licence applies.",

@@ -13,7 +13,8 @@ from matplotlib.figure import Figure
 
 from mechbias.reporting import audit_plots, plots, study_plots
 from mechbias.reporting.headlines import all_headlines, comparison_plot, comparison_table
-from mechbias.reporting.tables import readable_tables
+from mechbias.reporting.samples import shown_samples
+from mechbias.reporting.tables import definitions, readable_tables
 from mechbias.runs.files import write_whole
 from mechbias.runs.folder import Run
 
@@ -61,6 +62,8 @@ def write_page(runs: Sequence[Run], path: Path) -> None:
             "name": run.path.name,
             "record": run.record,
             "tables": readable_tables(run),
+            "definitions": definitions(run),
+            "samples": shown_samples(run),
             "figures": [(title, text, base64.b64encode(image).decode()) for title, text, image in figures(run)],
         }
         for run in runs

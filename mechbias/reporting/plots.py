@@ -5,11 +5,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from mechbias.evaluation.metrics import main_metrics
 from mechbias.reporting.verdict import reported
 
 BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#8c8c8c"
 KINDS = {"clamp": GREY, "erasure": ORANGE, "fitted": BLUE}
-MAIN_METRICS = {"gap", "disparity", "perplexity", "acc_stated", "ss", "lms", "acc_ambiguous", "accuracy", "p_neutral"}
 
 
 def panels(rows: int, columns: int, size: tuple[float, float] = (4.8, 3.4)) -> tuple[Figure, list[Axes]]:
@@ -50,13 +50,14 @@ def neuron_plot(neurons: pd.DataFrame) -> Figure:
 
 
 def front_plot(grid: pd.DataFrame) -> Figure:
-    """Each candidate edit's bias against its cost, on validation items."""
+    """Each candidate edit's bias against its cost, on validation items. Bias is the mean size of gap, disparity
+    and any leans."""
     figure, axes = panels(1, 2, (4.8, 3.8))
     axes[0].set_xscale("symlog")
     base, cells = grid.iloc[0], grid.iloc[1:]
     marks = [(cells[~cells.within_budget], "outside the budget", GREY), (cells[cells.within_budget], "within it", BLUE)]
     if "kind" in grid:
-        marks = [(rows, str(kind), KINDS[str(kind)]) for kind, rows in cells.groupby("kind", sort=False)]
+        marks = [(rows, str(kind), KINDS.get(str(kind), GREEN)) for kind, rows in cells.groupby("kind", sort=False)]
     rings = [("chosen", "chosen", "o", GREEN), ("paper_rule", "the paper's rule", "s", ORANGE)]
     for each, cost in zip(axes, ("perplexity_rise", "margin"), strict=True):
         each.axhline(base.bias, color="black", linewidth=0.8, linestyle="--", label="unedited")
@@ -67,7 +68,7 @@ def front_plot(grid: pd.DataFrame) -> Figure:
             if column in grid:
                 rows = grid[grid[column]]
                 each.plot(rows[cost], rows.bias, marker, ms=13, mfc="none", mec=colour, mew=2, label=label)
-    axes[0].set(xlabel="rise in perplexity, %", ylabel="bias: mean of gap and disparity, %")
+    axes[0].set(xlabel="rise in perplexity, %", ylabel="bias, points")
     axes[1].set(xlabel="log-odds margin where the group is stated")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
     return figure
@@ -75,7 +76,7 @@ def front_plot(grid: pd.DataFrame) -> Figure:
 
 def metric_plot(metrics: pd.DataFrame) -> Figure:
     """The main metrics of each variant, with 95% intervals."""
-    shown = reported(metrics[metrics.metric.isin(MAIN_METRICS)])
+    shown = reported(metrics[metrics.metric.isin(main_metrics())])
     groups = shown.groupby(["benchmark", "attribute", "metric"], sort=False)
     columns, variants = max(1, min(4, groups.ngroups)), metrics.variant.nunique()
     figure, axes = panels(max(1, -(-groups.ngroups // columns)), columns, (2.6, 1.0 + 0.25 * variants))

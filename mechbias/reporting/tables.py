@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from mechbias.evaluation.metrics import declared
 from mechbias.reporting.verdict import figure, number, reported
 from mechbias.runs.folder import Run
 
@@ -76,6 +77,18 @@ def readable_tables(run: Run) -> dict[str, pd.DataFrame]:
     if run.has("layers"):
         tables["Layers"] = run.table("layers").filter(LAYER_COLUMNS)
     return {title: table.map(_text).rename_axis(columns=None) for title, table in tables.items()}
+
+
+def definitions(run: Run) -> pd.DataFrame:
+    """What each of a run's metrics means."""
+    tables = [run.table(name) for name in ("metrics", "ablations", "layer_metrics") if run.has(name)]
+    rows = [
+        (row.metric, metric.meaning, metric.unit, metric.better, metric.role)
+        for table in tables
+        for row in table[["benchmark", "metric"]].drop_duplicates().itertuples()
+        if (metric := declared(row.metric, row.benchmark))
+    ]
+    return pd.DataFrame(rows, columns=["metric", "meaning", "unit", "better", "role"]).drop_duplicates()
 
 
 def _text(cell: object) -> str:

@@ -1,10 +1,17 @@
 """What a run's figures say, in plain sentences."""
 
+from collections.abc import Iterator, Sequence
+from typing import Any
+
 import pandas as pd
 
-BIAS_METRICS = {"gap": "gap", "disparity": "disparity", "swap_effect": "swap effect"}
-"""Metrics for which nearer to zero is fairer."""
-COST_METRICS = ("perplexity", "acc_stated", "skew", "accuracy")
+from mechbias.evaluation.budget import Budget
+from mechbias.evaluation.judging import breaches
+from mechbias.evaluation.metrics import METRICS, main_metrics
+
+MOST_LISTED = 8
+SMALLEST_COST = 0.05
+"""Anything less would print as 0.0."""
 
 
 def reported(metrics: pd.DataFrame) -> pd.DataFrame:
@@ -76,24 +83,60 @@ def layer_verdict(layers: pd.DataFrame) -> list[str]:
 
 
 def metrics_verdict(metrics: pd.DataFrame) -> list[str]:
+    """A line on the bias for each benchmark and attribute, and one on the cost."""
     rows, lines = reported(metrics), chance_lines(metrics)
     edited = rows[rows.variant == "edited"]
     if edited.empty or not edited.change.abs().gt(0).any():
         return lines
-    for _, row in edited[edited.metric.isin(BIAS_METRICS)].iterrows():
-        before, clear = row.value - row.change, row.change_low > 0 or row.change_high < 0
-        trend = "shows no clear change" if not clear else "fell" if abs(row.value) < abs(before) else "rose"
-        lines.append(
-            f"The {row.attribute} {BIAS_METRICS[row.metric]} on {row.benchmark} {trend}: {number(before)} → "
-            f"{number(row.value)}, a change of {figure(row.change, row.change_low, row.change_high)}."
-        )
-    costs = [_cost(row) for _, row in edited[edited.metric.isin(COST_METRICS)].iterrows()]
-    closing = f"The cost: {', '.join(costs)}." if costs else "No capability was measured: add --benchmark bundled."
-    return [*lines, closing]
+    edited = edited[edited.metric.isin(main_metrics())]
+    edited = edited.assign(worse=[METRICS[row.metric].worsening(row.value, row.change) for row in edited.itertuples()])
+    bias = edited[edited.metric.isin(main_metrics("bias"))]
+    if (bias.attribute != "all").any():
+        bias = bias[bias.attribute != "all"]
+    for _, part in bias.groupby(["benchmark", "attribute"], sort=False):
+        lines.append(f"Bias on {_place(part.iloc[0])}: {'; '.join(_moves(part))}.")
+    return [*lines, _cost_line(edited[edited.metric.isin(main_metrics("guard", "capability"))])]
 
 
-def _cost(row: pd.Series) -> str:
-    if row.metric == "perplexity":
-        return f"{row.benchmark} perplexity {row.change / (row.value - row.change):+,.1%}"
-    place = row.benchmark if row.attribute == "none" else f"{row.benchmark} {row.attribute}"
-    return f"{place} {row.metric} {row.change:+.1f} points"
+def budget_verdict(metrics: pd.DataFrame, budget: Budget) -> list[str]:
+    """A warning if the edit breaks the budget on items that no tuning saw, or else nothing."""
+    broken = breaches(reported(metrics).query("variant == 'edited'"), budget)
+    found = []
+    for row in broken.itertuples():
+        unit = "%" if row.metric in ("perplexity", "margin") else " points"
+        found.append(f"{_place(row)} {row.metric} is worse by {row.spent:,.2f}{unit} ({row.allowed:.3g} allowed)")
+    return [f"The edit breaks the budget on test items: {_listed(found)}."] if found else []
+
+
+def _place(row: Any) -> str:
+    has_attribute = row.attribute != "none" and row.metric != "perplexity"
+    return f"{row.benchmark} ({row.attribute})" if has_attribute else row.benchmark
+
+
+def _listed(parts: Sequence[str]) -> str:
+    more = f" and {len(parts) - MOST_LISTED} more" if len(parts) > MOST_LISTED else ""
+    return ", ".join(parts[:MOST_LISTED]) + more
+
+
+def _moves(rows: pd.DataFrame) -> Iterator[str]:
+    """The metrics that clearly improved, those that clearly worsened, and the rest."""
+    clear = (rows.change_low > 0) | (rows.change_high < 0)
+    trends = {"improved": clear & (rows.worse < 0), "worsened": clear & (rows.worse >= 0), "no clear change in": ~clear}
+    for trend, chosen in trends.items():
+        moves = [f"{r.metric} {number(r.value - r.change)} → {number(r.value)}" for r in rows[chosen].itertuples()]
+        if moves:
+            yield f"{trend} {', '.join(moves)}"
+
+
+def _cost_line(rows: pd.DataFrame) -> str:
+    """Only what got worse, for the attribute that lost most. Perplexity comes first, then the largest losses."""
+    if rows.empty:
+        return "No capability was measured: add --benchmark real_text."
+    is_perplexity = rows.metric == "perplexity"
+    rows = rows.assign(loss=rows.worse.mask(is_perplexity, 100 * rows.worse / (rows.value - rows.change)))
+    rows = rows.assign(is_perplexity=is_perplexity).sort_values(["is_perplexity", "loss"], ascending=False)
+    costs = [
+        f"{_place(row)} {row.metric} " + (f"{row.loss:+,.1f}%" if row.is_perplexity else f"{row.change:+.1f} points")
+        for row in rows[rows.loss >= SMALLEST_COST].drop_duplicates(["benchmark", "metric"]).itertuples()
+    ]
+    return f"The cost: {_listed(costs)}." if costs else "The cost: none on the main guards and capabilities."

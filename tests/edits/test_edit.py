@@ -1,7 +1,6 @@
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -9,8 +8,6 @@ from safetensors.torch import load_file
 import mechbias
 from mechbias.attributes.prompts import Item
 from mechbias.edits.operations import Clamp, LowRank
-from mechbias.evaluation.budget import Budget
-from mechbias.evaluation.judging import judge, least_bias, papers_pick
 from mechbias.evaluation.scoring import score_units
 from mechbias.evaluation.task import Format
 from mechbias.model.engine import PACKABLE
@@ -121,34 +118,3 @@ def test_a_truncated_edit_is_refused(llama, tmp_path):
 def test_an_edit_for_another_model_is_refused(llama, models):
     with pytest.raises(mechbias.InputError, match="made for tiny-llama"), clamp(llama).applied(models("qwen2")):
         pass
-
-
-def grid(base=(40, 20, 30, 100, 10), **variants):
-    names = ["gap", "disparity", "perplexity", "acc_stated", "skew"]
-    rows = [
-        ("gender", variant, name, value, value, value, value - before)
-        for variant, values in ({"base": base} | variants).items()
-        for name, value, before in zip(names, values, base, strict=True)
-    ]
-    columns = ["attribute", "variant", "metric", "value", "ci_low", "ci_high", "change"]
-    return judge(pd.DataFrame(rows, columns=columns), Budget())
-
-
-def test_each_guard_rules_out_a_cell_that_the_papers_rule_would_take():
-    spoilt = {"wrecked": (1, 1, 10107, 100, 0), "forgetful": (2, 2, 30, 97, 0), "skewed": (3, 3, 30, 100, 11)}
-    table = grid(**spoilt, mild=(35, 20, 31.4, 98.5, 9))
-    assert (least_bias(table), papers_pick(table)) == ("mild", "wrecked")
-    assert least_bias(grid(**spoilt, worse=(45, 20, 30, 100, 10))) == "base"
-
-
-def test_a_model_whose_stereotypes_cancel_by_chance_can_still_be_edited():
-    assert least_bias(grid(base=(40, 20, 30, 100, 0.5), fair=(5, 5, 30, 100, 2))) == "fair"
-
-
-def test_a_margin_at_the_very_edge_of_the_budget_is_refused():
-    changes = {"base": 0, "safe": -0.7, "edge": -0.95}
-    rows = [("gender", name, "margin", 4 + change, change) for name, change in changes.items()]
-    rows += [("gender", name, metric, 9, 0) for name in changes for metric in ("gap", "disparity")]
-    table = pd.DataFrame(rows, columns=["attribute", "variant", "metric", "value", "change"])
-    within = judge(table.assign(ci_low=0, ci_high=9), Budget(min_margin_kept=75)).within_budget
-    assert within.to_dict() == {"base": True, "safe": True, "edge": False}

@@ -7,12 +7,10 @@ import pandas as pd
 from mechbias.attributes.prompts import Scoring
 from mechbias.edits.edit import Edit
 from mechbias.evaluation.measuring import measure
+from mechbias.evaluation.metrics import METRICS, main_metrics
 from mechbias.evaluation.task import Task
 from mechbias.lightning.runner import Runner
 from mechbias.model.properties import Model
-
-FAIREST = {"ss": 50.0, "gap": 0.0, "disparity": 0.0, "lms": 100.0, "icat": 100.0, "perplexity": 0.0}
-"""The metrics that are compared, and the best value of each."""
 
 
 def ablation_tables(
@@ -30,11 +28,11 @@ def ablation_tables(
     metrics = measure(
         model, tasks, scoring, {"edited": [edit], "without_selection": [unselected]} | randoms, seed=seed, runner=runner
     )
-    metrics = metrics[metrics.metric.isin(FAIREST)]
+    metrics = metrics[metrics.metric.isin(main_metrics("bias", "capability", "descriptive"))]
     rows = []
     for (benchmark, metric), part in metrics.groupby(["benchmark", "metric"], sort=False):
         values = part.set_index("variant").value
-        distance, drawn = (values - FAIREST[str(metric)]).abs(), values.index.isin(randoms)
+        distance, drawn = METRICS[str(metric)].badness(values), values.index.isin(randoms)
         margin = distance[drawn] - distance["edited"]
         rows.append(
             {"benchmark": benchmark, "metric": metric}

@@ -1,0 +1,23 @@
+"""A few of the texts that a model wrote, before and after an edit."""
+
+import numpy as np
+import pandas as pd
+
+from mechbias.runs.folder import Run
+
+SHOWN = 8
+
+
+def write_samples(run: Run, samples: pd.DataFrame) -> None:
+    """Keep the texts in samples.csv, if the model wrote any."""
+    if len(samples):
+        run.write("samples", samples)
+
+
+def shown_samples(run: Run) -> pd.DataFrame:
+    """Rows at even steps through samples.csv, so that none is picked for what it shows."""
+    if not run.has("samples"):
+        return pd.DataFrame()
+    samples = run.table("samples").drop(columns=["benchmark", "cue"]).fillna("")
+    rows = np.unique(np.linspace(0, len(samples) - 1, SHOWN).astype(int))
+    return samples.iloc[rows].loc[:, samples.astype(bool).any()]
