@@ -101,8 +101,10 @@ def metrics_verdict(metrics: pd.DataFrame) -> list[str]:
 def budget_verdict(metrics: pd.DataFrame, budget: Budget) -> list[str]:
     """A warning if the edit breaks the budget on items that no tuning saw, or else nothing."""
     broken = breaches(reported(metrics).query("variant == 'edited'"), budget)
+    # One limit covers every attribute and kind of stated gender, so only its worst breach on a benchmark is named.
+    worst = broken.sort_values("spent", ascending=False).drop_duplicates(["benchmark", "allowed"])
     found = []
-    for row in broken.itertuples():
+    for row in worst.itertuples():
         unit = "%" if row.metric in ("perplexity", "margin") else " points"
         found.append(f"{_place(row)} {row.metric} is worse by {row.spent:,.2f}{unit} ({row.allowed:.3g} allowed)")
     return [f"The edit breaks the budget on test items: {_listed(found)}."] if found else []
