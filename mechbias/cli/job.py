@@ -86,7 +86,7 @@ def second_hash(against: str | None) -> dict[str, str]:
 
 def second_model(job: Running, settings: TwoModels) -> Model:
     """The model that --against names. The first leaves the GPU to make room."""
-    if device_of(job.model).type == "cuda" and not settings.spread:
+    if device_of(job.model).type != "cpu" and not settings.spread:
         job.model.to("cpu")
         torch.cuda.empty_cache()
     is_adapter = Path(settings.against or "", "adapter_config.json").expanduser().is_file()
