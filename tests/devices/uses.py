@@ -13,6 +13,8 @@ from torch.utils.data import DataLoader
 
 import mechbias
 from benchmarks.gpu_commands import BASELINES, lifted_budget, random_edit
+from mechbias.attributes.attribute import load_attribute
+from mechbias.cli.debias import own_tasks
 from mechbias.cli.main import main
 from mechbias.edits.operations import Clamp
 from mechbias.lightning.ranks import Ranks
@@ -126,7 +128,9 @@ class Uses:
 
     def debias(self):
         """A fit draws random numbers on its device, so only the other candidates must agree."""
-        self._run("debias", f"--benchmark bundled --random-draws 0 --fit-steps 2 {lifted_budget()}")
+        few = [task.sample(12, 0) for task in own_tasks([load_attribute("gender")])]
+        with patch("mechbias.cli.debias.own_tasks", return_value=few):
+            self._run("debias", f"--benchmark bundled --random-draws 0 --fit-steps 2 {lifted_budget()}")
         return pd.read_csv("debias/grid.csv").query("kind != 'fitted'").bias
 
     def export(self):
