@@ -113,9 +113,9 @@ class Commands:
                 stages = Run.open(self.scratch / command).record["seconds"]
                 print("  seconds by stage:", ", ".join(f"{name} {value:.1f}" for name, value in stages.items()))
 
-    def debias(self, fit_steps):
-        steps = f"--fit-steps {fit_steps}" if fit_steps else ""
-        self.time("debias", f"{self.model} {self.folder('debias')} {self.benchmarks} {lifted_budget()} {steps}")
+    def debias(self, flags, fit_steps):
+        flags += f" --fit-steps {fit_steps}" if fit_steps else ""
+        self.time("debias", f"{self.model} {self.folder('debias')} {self.benchmarks} {lifted_budget()} {flags}")
         print(f"  chose {Edit.load(self.scratch / 'debias').describe()}")
 
     def has_fitted_edit(self):

@@ -26,10 +26,13 @@ class Shape(NamedTuple):
     llama: dict
     encoder: dict
     cue_words: int | None = None
-    fit_steps: int | None = None
+    debias_flags: str = ""
 
 
-SHAPES = {"8b": Shape(LLAMA_8B, {}), "tiny": Shape(TINY, TINY, cue_words=4, fit_steps=4)}
+SHAPES = {
+    "8b": Shape(LLAMA_8B, {}),
+    "tiny": Shape(TINY, TINY, cue_words=4, debias_flags="--fit-steps 4 --limit 4 --random-draws 0"),
+}
 
 
 def parse(arguments):
@@ -78,7 +81,7 @@ def main(arguments=None):
         commands = Commands(llama, flags.encoder, shape.encoder, flags.stereoset, Path(scratch))
         works = {
             "job": partial(gender_job.compare, llama, flags.stereoset, MAX_MEMORY, shape.cue_words),
-            "debias": partial(commands.debias, flags.fit_steps or shape.fit_steps),
+            "debias": partial(commands.debias, shape.debias_flags, flags.fit_steps),
             "export": partial(export, commands),
         } | {command: partial(commands.small, command) for command in SMALL}
         failed = [name for name, work in works.items() if name in wanted and not succeeds(name, work)]
