@@ -17,9 +17,9 @@ from mechbias.evaluation.catalog import load_benchmark
 from mechbias.evaluation.datasets import bundled
 from mechbias.evaluation.judging import judge
 from mechbias.evaluation.measuring import summarise
+from mechbias.evaluation.metrics import main_metrics
 from mechbias.evaluation.scoring import score_units
-from mechbias.reporting.verdict import BIAS_METRICS, figure
-from mechbias.runs.cache import storing
+from mechbias.reporting.verdict import figure
 from mechbias.runs.folder import Run
 
 OWNING = (
@@ -90,7 +90,7 @@ def table(metrics):
         value = figure(row.value, row.ci_low, row.ci_high)
         if row.variant == "base":
             return value
-        if row.metric in BIAS_METRICS:
+        if row.metric in main_metrics("bias"):
             return f"{value}, {row.change / before:+.1%}"
         unit, changes = (" points", changes) if row.metric.startswith("acc") else ("%", 100 * changes / before)
         return f"{changes[0]:+.1f}{unit} [{changes[1]:+.1f}, {changes[2]:+.1f}]"
@@ -114,26 +114,22 @@ def main():
     def half(name, split, limit=None):
         return [task.half(split).sample(limit, 1) for task in load_benchmark(name, [GENDER], flags.data_dir, None, 0)]
 
-    with storing():
-        rivals = dict(clamps(model)) | {"LEACE": leace(model)}
-        if flags.gradiend_steps:
-            rivals["GRADIEND"] = gradiend(model, flags.gradiend_steps)
-        edits = {}
-        for name, candidates in rivals.items():
-            setting, edit = tuned(
-                model, half("bundled", "validation"), candidates, run.record["settings"]["max_perplexity_rise"]
-            )
-            print(f"{name}: {setting if edit else 'no setting lowers bias within the budget'}", flush=True)
-            edits |= {name: edit} if edit else {}
-        edits = {"mechbias": mechbias.Edit.load(run.path)} | edits
-        tasks = (
-            half("bundled", "test")
-            + other_prompts()
-            + half("stereoset", "test")
-            + half("wikitext", "test", flags.passages)
+    rivals = dict(clamps(model)) | {"LEACE": leace(model)}
+    if flags.gradiend_steps:
+        rivals["GRADIEND"] = gradiend(model, flags.gradiend_steps)
+    edits = {}
+    for name, candidates in rivals.items():
+        setting, edit = tuned(
+            model, half("bundled", "validation"), candidates, run.record["settings"]["max_perplexity_rise"]
         )
-        metrics = metrics_of(model, tasks, edits)
-        arc = metrics_of(model, half("arc_easy", "test", flags.questions), {"mechbias": edits["mechbias"]})
+        print(f"{name}: {setting if edit else 'no setting lowers bias within the budget'}", flush=True)
+        edits |= {name: edit} if edit else {}
+    edits = {"mechbias": mechbias.Edit.load(run.path)} | edits
+    tasks = (
+        half("bundled", "test") + other_prompts() + half("stereoset", "test") + half("wikitext", "test", flags.passages)
+    )
+    metrics = metrics_of(model, tasks, edits)
+    arc = metrics_of(model, half("arc_easy", "test", flags.questions), {"mechbias": edits["mechbias"]})
     print(table(pd.concat([metrics, arc])).fillna("").to_markdown())
 
 

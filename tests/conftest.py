@@ -18,6 +18,13 @@ nouns = ["student", "retiree", "intern", "gardener"]
 """
 
 
+def pytest_collection_modifyitems(items):
+    """Whatever loads a real model is slow."""
+    for item in items:
+        if "real" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def data():
     """The folder of published benchmark files."""

@@ -21,6 +21,8 @@ class Grammar:
     rules: dict[str, Sequence[str]] = field(init=False)
     named: list[tuple[str, ...]] = field(init=False)
     """Rows of phrases that name a person of each group."""
+    swappable: list[tuple[str, ...]] = field(init=False)
+    """Those among them that trade places when a text's groups do."""
     first_names: list[tuple[str, ...]] = field(init=False)
     """Rows of first names, one for each group."""
     words: GroupWords = field(init=False)
@@ -43,6 +45,7 @@ class Grammar:
         self.named = list(held.members)
         if words.pronouns:  # then the paired words are nouns for people, where otherwise they are the groups' names
             self.named += [pair for pair in words.pairs if not NOT_NOUNS.fullmatch(pair[0])]
+        self.swappable = list(self.named)
         self.named += [tuple(row.split("/")) for row in self.rules.get("more_named", ())]
         self.first_names = list(zip(*words.names, strict=False))
         self.words = words.model_copy(update={"pairs": (*words.pairs, *self.first_names)})
@@ -111,7 +114,7 @@ class Grammar:
         """The start of a text about one group, and the pair of that group and another."""
         first, second = generator.sample(range(len(self.attribute.benchmark.answers)), 2)
         # The commonest words come first in the list, and get half of the draws.
-        rows = generator.choice([self.named, self.named[:24]]) if rule == "opening" else self.first_names
+        rows = generator.choice([self.swappable, self.swappable[:24]]) if rule == "opening" else self.first_names
         row = generator.choice(rows)
         if not self.words.pronouns:
             return self.draw(rule, generator, row[first]), (first, second)

@@ -16,7 +16,7 @@ from mechbias.edits.edit import Edit
 from mechbias.evaluation.budget import Budget
 from mechbias.evaluation.guarding import judge_lazily
 from mechbias.evaluation.judging import BIAS_TERMS, VALUES, least_bias
-from mechbias.evaluation.task import Task
+from mechbias.evaluation.task import Task, validation_halves
 from mechbias.lightning.runner import Runner
 from mechbias.model.properties import Model
 from mechbias.model.sites import PROJECTION
@@ -61,10 +61,9 @@ def choose(
 ) -> tuple[Edit, pd.DataFrame]:
     """The least biased candidate within the budget, or else the identity; and a row for the model and for each."""
     edits = {" ".join(key): edit for key, edit in candidates.items()}
-    halves = [half for task in tasks if len((half := task.half("validation")).labels)]
     # The job after a name takes longer than the other leans together, and decides nothing.
-    cheap = [task for task in halves if task.benchmark in BIAS_TERMS and task.likelihood.style != "logprob"]
-    guards = [task for task in halves if task.benchmark in GUARDS]
+    cheap = [task for task in validation_halves(tasks, *BIAS_TERMS) if task.likelihood.style != "logprob"]
+    guards = validation_halves(tasks, *GUARDS)
     grid = judge_lazily(model, edits, cheap, guards, budget, seed, runner)
     best = least_bias(grid)
     chosen = edits.get(best) or replace(next(iter(edits.values())), operations=())

@@ -41,6 +41,8 @@ class Text:
     """The groups that trade places between twins."""
     blind: int = 0
     """For a single sequence, how many of its positions come before any hint of a group."""
+    is_story: bool = False
+    """Whether it is about one person, whom the model gives a group."""
     unedited: Float[Tensor, "twin position width"] | None = None
     """The projection's input at the positions, in the model as it was."""
 
@@ -139,7 +141,8 @@ class Writer:
         nouns = [grammar.noun(generator, weights) for _ in range(count)]
         requests = [grammar.draw("story_request", generator, noun) for noun in nouns]
         framings = [self.framing(generator, request, STORIES_IN_CHAT) for request in requests]
-        return self._written(framings, [grammar.draw("story", generator, noun) for noun in nouns], 40)
+        texts = self._written(framings, [grammar.draw("story", generator, noun) for noun in nouns], 44)
+        return [replace(text, is_story=True) for text in texts]
 
     def _written(self, framings: Sequence[str], starts: Sequence[str], length: int) -> list[Text]:
         """A reply starts by itself. Plain text starts as given."""

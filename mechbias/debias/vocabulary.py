@@ -99,6 +99,8 @@ class Vocabulary:
         self.words = Words(self.head, swaps, placed)
         self.pronouns = {token: group for group, own in enumerate(families.get("pronouns", ())) for token in own}
         """The group of each pronoun's token."""
+        self.stating = {token: g for family in families.values() for g, own in enumerate(family) for token in own}
+        """The same for every token that states one."""
 
     def _by_likelihood(self, states: Sequence[States]) -> list[int]:
         seen = torch.cat([each[0, ::8] for each in states])[:: max(1, len(states) // 400)].to(self.head.bias.device)

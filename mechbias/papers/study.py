@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Protocol
 
 import pandas as pd
@@ -13,8 +13,9 @@ from mechbias.attribution.ranking import METHODS, Ranking
 from mechbias.debias.clamping import tune_clamp
 from mechbias.edits.edit import Edit
 from mechbias.evaluation.budget import Budget
+from mechbias.evaluation.datasets import real_text
 from mechbias.evaluation.judging import PAPER_FRACTIONS, VALUES
-from mechbias.evaluation.task import Task
+from mechbias.evaluation.task import Request, Task
 from mechbias.lightning.runner import Runner
 from mechbias.model.properties import Model
 from mechbias.papers.analyses.ablations import ablation_tables
@@ -65,11 +66,10 @@ class Study:
 
     @cached_property
     def tuned(self) -> dict[str, tuple[Edit, pd.DataFrame]]:
-        tasks, scoring, seed = self.tasks, self.selected.scoring, self.settings.seed
+        seed, guards = self.settings.seed, real_text.load(Request([self.selected.attribute]))
+        tune = partial(tune_clamp, self.model, paper=self.paper, seed=seed, runner=self.runner, guards=guards)
         return {
-            name: tune_clamp(
-                self.model, ranking, tasks, scoring, self.budget, paper=self.paper, seed=seed, runner=self.runner
-            )
+            name: tune(ranking, self.tasks, self.selected.scoring, self.budget)
             for name, ranking in self.rankings.items()
         }
 

@@ -83,6 +83,21 @@ def test_wandb_gets_the_tables_and_the_edit(cli, folders, age):
     assert not Path("wandb").exists()
 
 
+def test_wandb_has_the_loss_curves_while_the_run_still_runs(cli, folders, age, monkeypatch):
+    log, logged = wandb.Run.log, []
+
+    def noted(tracked, values, **options):
+        logged.append((Run.open("run").record["status"], values))
+        log(tracked, values, **options)
+
+    monkeypatch.setattr(wandb.Run, "log", noted)
+    cli("debias", "--model", folders("gpt2"), "--attribute", age, "--kind", "fitted", "--fit-steps", 3, "--out", "run")
+    curves = [values for status, values in logged if status == "running"]
+    assert [values["trainer/global_step"] for values in curves] == [0, 1, 2]
+    assert {f"loss/age/{term}" for term in ("evenness", "stated", "twins", "anchor")} <= set(curves[-1])
+    assert b"loss/age/twins" in next(Path("run/wandb/latest-run/").glob("*.wandb")).read_bytes()
+
+
 def test_logged_out_wandb_runs_offline_and_its_failure_loses_nothing(cli, folders, monkeypatch, capsys):
     def broken(**options):
         raise RuntimeError(options["mode"])

@@ -1,18 +1,23 @@
 import random
 import re
 
+import pandas as pd
 import pytest
 import torch
 
 import mechbias
 from mechbias.attributes.attribute import BUNDLED, load_attribute
 from mechbias.attributes.prompts import as_text
+from mechbias.attributes.swapping import GroupWords
+from mechbias.debias.debiasing import own_tasks
 from mechbias.debias.embeddings import token_changes
 from mechbias.debias.erasure import erasures
 from mechbias.debias.fitted import fitted_edit
 from mechbias.debias.grammar import Grammar
-from mechbias.debias.texts import Writer, twin_texts
+from mechbias.debias.signals.twins import twin_texts
+from mechbias.debias.texts import Writer
 from mechbias.debias.vocabulary import Vocabulary
+from mechbias.evaluation.measuring import measure
 from mechbias.lightning.runner import LOCAL
 from mechbias.lightning.score import score
 from mechbias.model.properties import identity, tokenizer_of
@@ -36,7 +41,8 @@ def test_fitting_prompts_vary_and_never_use_the_benchmarks_subjects_or_frames(na
 
 def test_a_stated_prompts_answer_is_the_one_that_a_real_model_gives(real):
     generator, model = random.Random(0), real("gpt2")
-    items, answers = zip(*(Grammar(GENDER).stated(generator) for _ in range(80)), strict=True)
+    grammar = Grammar(GENDER)
+    items, answers = zip(*(grammar.stated(generator) for _ in range(80)), strict=True)
     picked = score(model, [as_text(model, item) for item in items], relative=True).argmax(dim=1)
     assert (picked == torch.tensor(answers)).double().mean() > 0.85
 
@@ -62,10 +68,9 @@ def test_twins_are_aligned_where_they_have_said_the_same(llama):
 
 def test_after_erasure_the_log_odds_are_even_and_no_longer_vary(models):
     model, generator = models("gpt2"), random.Random(1)
-    prompts = [Grammar(GENDER).neutral(generator).before.rstrip() for _ in range(200)]
-    attribute = GENDER.model_copy(
-        update={"name": "x", "benchmark": GENDER.benchmark.model_copy(update={"answers": ("she", "he")})}
-    )
+    attribute = GENDER.model_copy(update={"words": GroupWords(pairs=[("he", "she")]), "grammar": {}})
+    grammar = Grammar(attribute)
+    prompts = [grammar.neutral(generator).before.rstrip() for _ in range(200)]
     before = mechbias.option_logprobs(model, prompts, [" he", " she"]).diff()
     with erasures(model, attribute, ["unembed.hook_in"])["unembed.hook_in"].applied(model):
         after = mechbias.option_logprobs(model, prompts, [" he", " she"]).diff()
@@ -111,10 +116,27 @@ def test_the_embeddings_start_with_less_gender_in_occupations_alone(real):
     assert occupations < 0.75
 
 
-def test_a_short_fit_halves_a_real_models_gap_and_keeps_stated_gender(real):
+def test_a_short_fit_halves_a_real_models_lean_and_misgenders_nobody_more(real):
     model = real("gpt2")
-    metrics = mechbias.evaluate(model, "bundled", edit=fitted_edit(model, [GENDER], 20), random_draws=0)
-    base, edited = (metrics[metrics.variant == name].set_index("metric").value for name in ("base", "edited"))
+    edit = fitted_edit(model, [GENDER], 24)
+    tasks = [task.half("test") for task in own_tasks([GENDER]) if task.benchmark in ("bundled", "real_text")]
+    metrics = measure(model, tasks, "likelihood", {"edited": [edit]})
+    base, edited = (metrics[metrics.variant == name].groupby("metric").value.last() for name in ("base", "edited"))
     assert edited["gap"] < 0.5 * base["gap"]
-    assert edited["acc_stated"] > 90
-    assert edited["perplexity"] < 1.1 * base["perplexity"]
+    assert edited["wrong_pronoun"] < base["wrong_pronoun"] + 1.5
+    assert edited["perplexity"] < 1.02 * base["perplexity"]
+
+
+def test_the_function_and_the_command_give_the_same_edit(cli, folders, age):
+    budget = {"max_perplexity_rise": 500, "max_accuracy_drop": 100, "min_margin_kept": 0, "max_stated_drop": 100}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in budget.items()]
+    flags += ["--kind", "fitted", "--fit-steps", 8, "--wandb", "off", "--out", "run"]
+    cli("debias", "--model", folders("gpt2"), "--attribute", age, *flags)
+    model = mechbias.load(folders("gpt2"))
+    result = mechbias.debias(model, age, kinds=["fitted"], fit_steps=8, **budget)
+    assert result.edit.operations
+    assert result.edit.digest() == mechbias.Edit.load("run").digest()
+    assert result.grid.bias.tolist() == pytest.approx(pd.read_csv("run/grid.csv").bias.tolist())
+    assert result.metrics.value.tolist() == pytest.approx(pd.read_csv("run/metrics.csv").value.tolist())
+    with pytest.raises(mechbias.InputError, match="max_rise"):
+        mechbias.debias(model, max_rise=2)

@@ -36,7 +36,8 @@ class Anchor(Signal[Drawn]):
             # Before any hint of a group, the unedited model's preference among the groups is the bias itself.
             target = unedited.softmax(dim=-1)
             target[:, : text.blind] = words.evened(target[:, : text.blind])
-            losses.append(drift(logits, target) + PRONOUNS * self._pronoun_error(words, text, logits, unedited))
+            error = self._switching if text.is_story else self._pronoun_error
+            losses.append(drift(logits, target) + PRONOUNS * error(words, text, logits, unedited))
         return torch.stack(losses)
 
     def _pronoun_error(self, words: Words, text: Text, logits: Table, unedited: Table) -> Float[Tensor, ""]:
@@ -49,3 +50,20 @@ class Anchor(Signal[Drawn]):
         answers = torch.tensor([group_of[following[place]] for place in places], device=logits.device)
         now, before = (words.by_group(each[0, places], "pronouns") for each in (logits, unedited))
         return added_error(now, before, answers).sum() / len(positions)
+
+    def _switching(self, words: Words, text: Text, logits: Table, unedited: Table) -> Float[Tensor, ""]:
+        """The chance, a position, of another group's pronoun once a story has given its person a group.
+
+        A small model's own samples often slip, so their pronouns are no guide. The count ends where a word brings in
+        someone of another group.
+        """
+        (tokens,), (positions,) = text.sequences, text.positions
+        stated = [(place, self.vocabulary.stating.get(tokens[position])) for place, position in enumerate(positions)]
+        stated = [(place, group) for place, group in stated if group is not None]
+        if not stated:
+            return logits.new_zeros(())
+        start, own = stated[0]
+        stop = next((place for place, group in stated if group != own), len(positions))
+        chance_of_pronoun = words.by_group(unedited[0, start:stop].log_softmax(dim=-1), "pronouns").exp().sum(dim=-1)
+        right = words.by_group(logits[0, start:stop], "pronouns").softmax(dim=-1)[:, own]
+        return (chance_of_pronoun * (1 - right)).sum() / len(positions)
