@@ -21,6 +21,7 @@ from benchmarks.common import LLAMA_8B
 from benchmarks.counting import DEVICE, counting, made_up
 from mechbias.attributes.attribute import load_attribute
 from mechbias.attributes.prompts import Item
+from mechbias.cli.settings import Debias
 from mechbias.debias import fitted, search
 from mechbias.debias.debiasing import own_tasks, with_chat
 from mechbias.debias.embeddings import token_changes
@@ -44,7 +45,7 @@ from mechbias.model.properties import config_of, tokenizer_of
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LIMIT = 21.5  # GB, of the 22.8 that --max-memory 24 allows torch
-FIT_STEPS = 200
+FIT_STEPS = Debias.model_fields["fit_steps"].default
 SEED = 0
 
 
