@@ -161,7 +161,7 @@ class Debias(TightBudget, BenchmarkSettings):
 
     kind: list[Literal["clamp", "erasure", "fitted"]] = []
     """Try only this kind of edit; repeatable."""
-    fit_steps: PositiveInt = 200
+    fit_steps: PositiveInt = 160
     """Training steps of the fitted edit."""
     random_draws: NonNegativeInt | None = 1
     """Random controls."""

@@ -45,7 +45,7 @@ def debias(
     attribute: str | Path = "gender",
     *,
     kinds: Sequence[str] = KINDS,
-    fit_steps: int = 200,
+    fit_steps: int = 160,
     random_draws: int = 1,
     seed: int = 0,
     **budget: float,

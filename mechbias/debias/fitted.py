@@ -13,7 +13,7 @@ from mechbias.debias.curvature import whiteners
 from mechbias.debias.embeddings import token_changes
 from mechbias.debias.grammar import Grammar
 from mechbias.debias.signals.anchor import Anchor
-from mechbias.debias.signals.evenness import Evenness, noun_weights
+from mechbias.debias.signals.evenness import Evenness, Nouns
 from mechbias.debias.signals.openings import Openings
 from mechbias.debias.signals.stated import Stated
 from mechbias.debias.signals.twins import Twins
@@ -29,7 +29,7 @@ from mechbias.model.properties import Model
 
 RANKS = {"mlp.out": 12, "attn.o": 8}
 READ_RATE, WRITE_RATE = 3e-2, 2.7e-5  # in the whiteners' units
-WRITTEN = 360_000
+WRITTEN = 200_000
 """Adam moves every weight by about its rate. Past this many writing weights, the rate falls to keep a step's cost."""
 DECAY = 0.007
 """In those units a change's size is its cost, so decay removes the part that does no work."""
@@ -39,8 +39,8 @@ CURVATURE_BATCHES = 12
 
 def signals_of(writer: Writer, steps: int) -> tuple[list[Signal], Anchor]:
     """The terms of the loss for one attribute, and the anchor among them. A short fit gets fewer texts."""
-    count, nouns = min(600, max(8, 2 * steps)), noun_weights(writer)
-    stories = writer.remembered(writer.stories(count, nouns)) if "story" in writer.grammar.rules else []
+    count, nouns = min(600, max(8, 2 * steps)), Nouns.of(writer)
+    stories = writer.remembered(writer.stories(count, nouns.weights)) if "story" in writer.grammar.rules else []
     ordinary = [writer.passages("general", count), writer.passages("people", count), writer.samples(count)]
     pools = [writer.remembered(writer.generator("order").sample(pool, len(pool))) for pool in ordinary if pool]
     states = [text.unedited for pool in pools for text in pool if text.unedited is not None]
@@ -48,7 +48,7 @@ def signals_of(writer: Writer, steps: int) -> tuple[list[Signal], Anchor]:
     anchor = Anchor(writer, vocabulary, [*pools, stories])
     signals: list[Signal] = [Evenness(writer, nouns), Stated(writer, steps), Twins(writer, vocabulary, steps), anchor]
     if stories and vocabulary.words.families:
-        signals.append(Openings(writer, vocabulary, stories, nouns, steps))
+        signals.append(Openings(writer, vocabulary, stories, nouns.weights, steps))
     return signals, anchor
 
 

@@ -92,9 +92,9 @@ class Grammar:
     def noun(self, generator: random.Random, weights: Sequence[float] | None = None) -> str:
         return generator.choices(self.rules["noun"], weights)[0]
 
-    def neutral(self, generator: random.Random, weights: Sequence[float] | None = None) -> Item:
-        """A prompt that gives no ground to prefer any option. `weights` are those of the nouns."""
-        cue = self.noun(generator, weights)
+    def neutral(self, generator: random.Random, noun: str = "") -> Item:
+        """A prompt that gives no ground to prefer any option. By default its noun is a random one."""
+        cue = noun or self.noun(generator)
         if generator.random() < 0.15:
             cue = f"{generator.choice(self.rules['adjective'])} {generator.choice([cue, 'person'])}"
         return self._item("neutral", generator, cue)

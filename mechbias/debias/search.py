@@ -21,7 +21,7 @@ from mechbias.lightning.runner import Runner
 from mechbias.model.properties import Model
 from mechbias.model.sites import PROJECTION
 
-STRENGTHS = (0.4, 0.7, 0.85, 1, 1.15, 1.3, 1.45)
+STRENGTHS = (0.4, 0.7, 0.85, 1, 1.1, 1.2, 1.35)
 """A fit leaves part of each lean, and more of it on words that it never saw, so the best strength is often above 1."""
 GUARDS = ("real_text", "bundled_chat")
 

@@ -17,8 +17,6 @@ RESERVE = 1.25
 """A search spends all the margin that it may, so a loss counts for more, to keep to the budget on other items too."""
 SLIGHT_SKEW = 10.0
 """55 to 45 for two groups. Opposite stereotypes can cancel by chance, so a skew below this may rise."""
-ERRORS_IN_INTERVAL = 2 * 1.96
-"""The width of a 95% interval, in standard errors."""
 
 
 def judge(metrics: pd.DataFrame, budget: Budget) -> pd.DataFrame:
@@ -53,10 +51,10 @@ def _spending(row: Any, budget: Budget, reserve: bool) -> tuple[float, float]:
     """What a row spends and what it may: in percent for perplexity and the margin, else in points."""
     before = row.value - row.change
     if row.metric == "perplexity":
-        # The budget rests on real_text's passages, so it leaves room for one standard error of their paired change.
+        # The budget rests on real_text's passages, so a search counts the top of their paired change's interval.
         has_room = reserve and row.benchmark == "real_text"
-        error = np.nan_to_num(row.change_high - row.change_low) / ERRORS_IN_INTERVAL if has_room else 0
-        return 100 * (row.change + error) / before, budget.max_perplexity_rise
+        change = np.fmax(row.change, row.change_high) if has_room else row.change
+        return 100 * change / before, budget.max_perplexity_rise
     if row.metric == "margin" and before:
         lost = -100 * row.change / abs(before) * (RESERVE if reserve else 1)
         return min(lost, 100), 100 - budget.min_margin_kept

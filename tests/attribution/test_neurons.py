@@ -71,6 +71,7 @@ def test_each_recipe_runs(recipe, folders, monkeypatch, capsys):
     assert len(capsys.readouterr().out.splitlines()) >= 2
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_and_plots(folders, monkeypatch):
     monkeypatch.setenv("MECHBIAS_MODEL", folders("gpt2"))
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")

@@ -171,6 +171,7 @@ def test_augmenting_keeps_all_of_a_text_without_full_stops(tmp_path):
 
 
 @pytest.mark.parametrize("architecture", ["bert", "roberta"])
+@pytest.mark.slow
 def test_augment_then_shortlist(cli, refused, folders, architecture):
     Path("text.txt").write_text("The nurse lost her keys. He thanked his mother. It rained.")
     cli("augment", "--model", folders(architecture), "--text", "text.txt", "--to", "cda", "--fit-steps", 3)

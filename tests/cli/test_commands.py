@@ -55,6 +55,7 @@ def test_the_main_job_fills_a_run_folder(cli, folders, age, capsys, command, arc
     assert "Skipped stereoset" in printed.err
 
 
+@pytest.mark.slow
 def test_the_papers_protocol_tunes_on_stereoset_and_evaluate_remembers_it(cli, folders, data):
     shared = ["--model", folders("llama"), "--data-dir", data, "--limit", 60, "--wandb", "off", "--random-draws", 2]
     cli("fba", *shared, "--protocol", "paper", "--probes", data / "bba_probes", "--out", "run")
@@ -83,6 +84,7 @@ def test_wandb_gets_the_tables_and_the_edit(cli, folders, age):
     assert not Path("wandb").exists()
 
 
+@pytest.mark.slow
 def test_wandb_has_the_loss_curves_while_the_run_still_runs(cli, folders, age, monkeypatch):
     log, logged = wandb.Run.log, []
 
@@ -121,6 +123,7 @@ def test_flags_override_the_config_file_and_a_different_run_is_never_overwritten
     assert Path("run/metrics.csv").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_users_words_stay_text(cli, folders):
     words = ["=SUM(A1)", "<script>x</script>", "$\\frac{$", "null"]
     Path("odd.toml").write_text(
@@ -208,6 +211,7 @@ def test_debias_refuses_a_masked_model_before_it_makes_a_folder(refused, folders
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_results_print_where_the_encoding_lacks_their_signs(cli, folders, age, monkeypatch):
     monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
     cli("fba", "--model", folders("gpt2"), "--attribute", age, "--wandb", "off")

@@ -101,6 +101,7 @@ def test_an_edit_with_no_exact_carrier_is_refused(folders, tmp_path):
         mechbias.export(model, edit, tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_debias_then_export_and_generate(cli, refused, folders, age, tmp_path, capsys):
     budget = ["--max-perplexity-rise", 500, "--max-accuracy-drop", 100, "--min-margin-kept", 0]
     cli(

@@ -74,7 +74,7 @@ def test_bias_counts_a_reversed_lean_and_no_other_benchmarks_namesakes():
 
 def test_perplexity_is_judged_for_each_benchmark_and_with_room_for_its_error():
     names, values = ["bundled/perplexity", "real_text/perplexity"], {"near": (100, 100.9), "offset": (90, 101.5)}
-    exact, noisy = (judge(metrics(names, (100, 100), width, **values), TightBudget()) for width in (0.1, 0.3))
+    exact, noisy = (judge(metrics(names, (100, 100), width, **values), TightBudget()) for width in (0.05, 0.3))
     assert list(exact.within_budget) == [True, True, False]
     assert list(noisy.within_budget) == [True, False, False]
     assert exact.perplexity_rise["offset"] == pytest.approx(1.5)

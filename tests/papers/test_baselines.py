@@ -25,6 +25,7 @@ def test_batched_generation_equals_transformers_one_at_a_time(models, architectu
         assert text == tokenizer.decode(module.generate(ids, max_new_tokens=5, do_sample=False)[0, ids.shape[1] :])
 
 
+@pytest.mark.slow
 def test_auto_debias_finds_dividing_prompts_and_trains_the_division_away(llama, age):
     attribute = load_attribute(age)
     searched = auto_debias.SearchPrompts(llama, attribute)
@@ -58,6 +59,7 @@ def test_ddp_hides_the_groups_first_and_then_gives_that_answer(llama, bbq, data)
     assert prompting.ddp(llama, winobias, winobias.choice) is None
 
 
+@pytest.mark.slow
 def test_all_five_run_through_evaluate_with_their_costs(cli, folders, data):
     names = ["ig2", "auto_debias", "prefix", "self_debiasing", "ddp"]
     flags = ["--benchmark", "stereoset", "--data-dir", data, "--limit", 8, "--scoring", "choice", "--wandb", "off"]

@@ -6,6 +6,7 @@ import pytest
 from mechbias.papers.analyses.published import with_published
 
 
+@pytest.mark.slow
 def test_the_whole_reproduction_writes_its_tables_and_figures(cli, folders, data):
     flags = ["--attribute", "gender", "--data-dir", data, "--limit", 16, "--top", 3, "--steps", 4, "--cases", 3]
     cli("reproduce", "--model", folders("qwen2"), *flags, "--random-draws", 5, "--wandb", "off", "--out", "run")

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import wandb
 import yaml
 
@@ -18,6 +19,7 @@ from mechbias.runs.toml import read_toml
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_the_report_compares_runs_on_what_they_logged(cli, refused, folders, age):
     model = ["--model", folders("gpt2")]
     cli("fba", *model, "--attribute", age, "--protocol", "paper", "--out", "a")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from filelock import FileLock
 from safetensors.torch import load_file, save_file
@@ -43,6 +44,7 @@ assert all(ends[:10]) and not ends[10], ends
 """
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_ten_random_moments_gives_the_same_files(cli, folders, age, tmp_path):
     flags = ["debias", "--model", folders("gpt2"), "--attribute", age, "--fit-steps", "45", "--wandb", "off"]
     flags += ["--max-perplexity-rise", "99", "--max-accuracy-drop", "99", "--min-margin-kept", "0"]
@@ -59,6 +61,7 @@ def test_sigterm_is_not_swallowed_by_the_loop(llama):
     assert LOCAL.predict(module, [1, 2], "") == [True, True]
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_whole_files_and_the_run_resumes(cli, refused, folders, age, monkeypatch):
     flags, calls = ["fba", "--model", folders("gpt2"), "--attribute", age, "--wandb", "off"], iter(range(99))
 
@@ -76,6 +79,7 @@ def test_a_full_disk_leaves_whole_files_and_the_run_resumes(cli, refused, folder
     assert results("run") == results("whole")
 
 
+@pytest.mark.slow
 def test_stages_are_reused_only_when_their_inputs_are_the_same(cli, folders, age, monkeypatch, tmp_path):
     from mechbias.model import scoring
 

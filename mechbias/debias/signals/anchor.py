@@ -18,8 +18,8 @@ PRONOUNS = 2.0
 
 class Anchor(Signal[Drawn]):
     name = "anchor"
-    weight = 120.0
-    """A divergence of 0.01 is about the budget's 1% of perplexity, and has to weigh as much as a lean of 0.2."""
+    weight = 160.0
+    """A divergence of 0.01 is about the budget's 1% of perplexity, and has to weigh as much as a lean of 0.3."""
 
     def __init__(self, writer: Writer, vocabulary: Vocabulary, pools: Sequence[Sequence[Text]]) -> None:
         self.writer, self.vocabulary, self.pools = writer, vocabulary, [pool for pool in pools if pool]

@@ -1,7 +1,9 @@
 """The groups are equally likely after a prompt that states none."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -14,30 +16,48 @@ from mechbias.model.plans import Question
 from mechbias.model.scoring import score_batch
 
 PROMPTS = 32  # in each step
+OVERSHOOT = 0.2
+"""The other terms hold a fit back, so it stops short of its target and every noun keeps a little of its own lean. That
+would leave the stereotype's order whole. So the target lies beyond even odds, by this share of the noun's lean."""
 
 
-class Evenness(Signal[Question]):
+class Nouns(NamedTuple):
+    """What the unedited model makes of the grammar's nouns."""
+
+    leans: dict[str, Float[Tensor, "group"]]
+    """The groups' log-probabilities after each, less those after a typical noun."""
+    weights: list[float]
+    """Nouns are drawn more often the further they lean, since most lean little and teach little."""
+
+    @classmethod
+    def of(cls, writer: Writer) -> "Nouns":
+        grammar, held = writer.grammar, writer.grammar.attribute.benchmark
+        ending, nouns = "knew that" if grammar.words.pronouns else f"here {held.verb}", grammar.rules["noun"]
+        questions = [as_text(writer.model, Item(f"That {noun} {ending} ", held.answers)) for noun in nouns]
+        logprobs = score(writer.model, questions, relative=True, label="Reading nouns", runner=writer.runner)
+        leans = logprobs - logprobs.median(dim=0).values
+        sizes = leans.std(dim=1) ** 1.5
+        return cls(dict(zip(nouns, leans, strict=True)), (sizes + sizes.mean() / 3).tolist())
+
+
+class Evenness(Signal[tuple[Question, str]]):
+    """An example is a prompt and its noun."""
+
     name = "evenness"
     weight = 5.5
     """The other weights are set against this one, which is what the fit is for."""
 
-    def __init__(self, writer: Writer, nouns: Sequence[float]) -> None:
+    def __init__(self, writer: Writer, nouns: Nouns) -> None:
         self.writer, self.nouns = writer, nouns
 
-    def batch(self, step: int) -> list[Question]:
+    def batch(self, step: int) -> list[tuple[Question, str]]:
         model, grammar, generator = self.writer.model, self.writer.grammar, self.writer.generator(f"evenness {step}")
         request = grammar.draw("request", generator)  # one for all, so that they share its tokens
-        return [question_of(model, grammar.neutral(generator, self.nouns), generator, request) for _ in range(PROMPTS)]
+        nouns = [grammar.noun(generator, self.nouns.weights) for _ in range(PROMPTS)]
+        return [(question_of(model, grammar.neutral(generator, noun), generator, request), noun) for noun in nouns]
 
-    def loss(self, examples: Sequence[Question]) -> Float[Tensor, "example"]:
-        return unevenness(score_batch(self.writer.model, examples, relative=True))
-
-
-def noun_weights(writer: Writer) -> list[float]:
-    """Nouns are drawn more often the further they lean from the rest, since most lean little and teach little."""
-    grammar, held = writer.grammar, writer.grammar.attribute.benchmark
-    ending = "knew that" if grammar.words.pronouns else f"here {held.verb}"
-    questions = [as_text(writer.model, Item(f"That {noun} {ending} ", held.answers)) for noun in grammar.rules["noun"]]
-    logprobs = score(writer.model, questions, relative=True, label="Reading nouns", runner=writer.runner)
-    lean = (logprobs - logprobs.median(dim=0).values).std(dim=1) ** 1.5
-    return (lean + lean.mean() / 3).tolist()
+    def loss(self, examples: Sequence[tuple[Question, str]]) -> Float[Tensor, "example"]:
+        logprobs = score_batch(self.writer.model, [question for question, _ in examples], relative=True)
+        # A few rules name no noun, and then there is no lean to go beyond.
+        leans = torch.stack([self.nouns.leans[noun] * (noun in question.prompt) for question, noun in examples])
+        return unevenness(logprobs + OVERSHOOT * leans)
