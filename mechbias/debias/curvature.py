@@ -46,7 +46,8 @@ class Whitener:
         rows, width = F.normalize(samples, dim=1) * F.normalize(weights, dim=0)[:, None], samples.shape[1]
         rows = rows if rows.is_cuda else rows.cpu()  # other accelerators may lack the decomposition
         with torch.random.fork_rng([rows.device] if rows.is_cuda else [], device_type="cuda"):
-            torch.manual_seed(seed)
+            generator = torch.cuda.default_generators[rows.device.index] if rows.is_cuda else torch.default_generator
+            generator.manual_seed(seed)
             _, singular, directions = torch.svd_lowrank(rows, min(DIRECTIONS, width // 2, len(rows)), niter=1)
         # The largest eigenvalues, in units of the mean one. The others share what is left of the trace.
         values = width * singular.square()

@@ -56,7 +56,7 @@ class Lexicon:
         pieces = {token for row in listed for token in row}
         pairs = [word_tokens(model, pair) for pair in grammar.words.pairs]
         return cls(
-            model.W_E.detach().float().cpu(),
+            model.W_E.detach().cpu().float(),
             {token: word for token, word in whole_words(model).items() if token not in pieces},
             [row[-1] for row in listed],
             list(whole_words(model, " ?[A-Z][a-z]+")),

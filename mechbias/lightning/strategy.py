@@ -41,6 +41,9 @@ class InPlaceDDP(DDPStrategy):
     def root_device(self) -> torch.device:
         return self.device
 
+    def determine_ddp_device_ids(self) -> None:
+        """DDP then leaves inputs where they are, and Lightning opens no CUDA stream of its own."""
+
     def teardown(self) -> None:
         """Lightning would move the module and its optimiser to the CPU."""
 
