@@ -63,12 +63,18 @@ class Whitener:
 
 
 def whiteners(
-    model: Model, components: Sequence[str], logits_of: Logits[Text], batches: Sequence[Sequence[Text]], seed: int
+    model: Model,
+    components: Sequence[str],
+    logits_of: Logits[Text],
+    batches: Sequence[Sequence[Text]],
+    seed: int,
+    advance: Callable[[], None] = lambda: None,
 ) -> dict[str, tuple[Whitener, Whitener]]:
     """For each linear component, the maps for what a change reads and for what it writes.
 
     `logits_of` runs the model on a batch of ordinary text. After the maps, rows of unit normal entries read values of
-    about 1, and writing a vector of length x costs each token a divergence of about x² / 2.
+    about 1, and writing a vector of length x costs each token a divergence of about x² / 2. `advance` is called
+    after each batch and each component.
     """
     generator, parts, found = torch.Generator().manual_seed(seed), [], {}
 
@@ -77,6 +83,7 @@ def whiteners(
 
     for batch in batches:  # a retry starts with new hooks, so that nothing of the failed pass is kept
         parts += halving(partial(sample, batch), range(len(batch)))
+        advance()
     tokens = sum(count for _, count in parts)
     for name in components:
         sides = zip(*(rows.pop(name) for rows, _ in parts), strict=True)
@@ -90,6 +97,7 @@ def whiteners(
         reading = 1 / sizes.median().item()
         writing = math.sqrt(tokens * gradients.shape[1]) / (reading * weights.norm().item())
         found[name] = Whitener.of(inputs, weights, reading, seed), Whitener.of(gradients, weights, writing, seed)
+        advance()
     return found
 
 

@@ -52,7 +52,7 @@ def signals_of(writer: Writer, steps: int) -> tuple[list[Signal], Anchor]:
     return signals, anchor
 
 
-def layer_changes(model: Model, anchor: Anchor, steps: int, seed: int) -> list[Trainable]:
+def layer_changes(model: Model, anchor: Anchor, steps: int, seed: int, runner: Runner) -> list[Trainable]:
     """A change of every block's two outputs. Each starts from zero, and trains in whitened coordinates."""
 
     def ordinary_logits(texts: Sequence[Text]) -> Float[Tensor, "token word"]:
@@ -63,7 +63,9 @@ def layer_changes(model: Model, anchor: Anchor, steps: int, seed: int) -> list[T
     batches = [[drawn.text for drawn in anchor.batch(step)] for step in range(min(CURVATURE_BATCHES, 1 + steps // 5))]
     generator, changes = torch.Generator().manual_seed(seed), []
     rates = READ_RATE, WRITE_RATE * min(1, math.sqrt(WRITTEN / (model.cfg.d_model * sum(ranks.values()))))
-    for name, (reading, writing) in whiteners(model, list(ranks), ordinary_logits, batches, seed).items():
+    with runner.progress.of("Measuring curvature", len(batches) + len(ranks), shown=runner.ranks.is_first) as advance:
+        maps = whiteners(model, list(ranks), ordinary_logits, batches, seed, advance)
+    for name, (reading, writing) in maps.items():
         down = torch.randn(ranks[name], len(reading.directions), generator=generator) / 4
         up = torch.zeros(len(writing.directions), ranks[name])
         start = LowRank(f"{name}.hook_out", f"{name}.hook_in", down, up, torch.zeros(len(up)))
@@ -88,7 +90,7 @@ def fitted_edit(
         for signal in own:
             signal.name = f"{attribute.name}/{signal.name}"
         signals += own
-        changes += [] if index else layer_changes(model, anchor, steps, seed)
+        changes += [] if index else layer_changes(model, anchor, steps, seed, runner)
         if attribute.words.pronouns:
             changes += token_changes(model, writer.grammar, _frequent_tokens(anchor), seed, runner)
     key = [seed, [attribute.model_dump() for attribute in attributes]]
