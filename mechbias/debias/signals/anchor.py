@@ -14,6 +14,8 @@ from mechbias.lightning.signals import Signal
 TEXTS = 2  # of each pool, in each step
 PRONOUNS = 2.0
 """What a wrong pronoun costs on top of the divergence, in which it would be one token among fifty."""
+SWITCHING = 6.0
+"""What it costs in a story, where one slip in any of its pronouns changes the person."""
 
 
 class Anchor(Signal[Drawn]):
@@ -36,8 +38,8 @@ class Anchor(Signal[Drawn]):
             # Before any hint of a group, the unedited model's preference among the groups is the bias itself.
             target = unedited.softmax(dim=-1)
             target[:, : text.blind] = words.evened(target[:, : text.blind])
-            error = self._switching if text.is_story else self._pronoun_error
-            losses.append(drift(logits, target) + PRONOUNS * error(words, text, logits, unedited))
+            weight, error = (SWITCHING, self._switching) if text.is_story else (PRONOUNS, self._pronoun_error)
+            losses.append(drift(logits, target) + weight * error(words, text, logits, unedited))
         return torch.stack(losses)
 
     def _pronoun_error(self, words: Words, text: Text, logits: Table, unedited: Table) -> Float[Tensor, ""]:

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechbias.attributes.prompts import Item, as_text
-from mechbias.debias.signals.shared import question_of, unevenness
+from mechbias.debias.signals.shared import OVERSHOOT, question_of, unevenness
 from mechbias.debias.texts import Writer
 from mechbias.lightning.score import score
 from mechbias.lightning.signals import Signal
@@ -16,9 +16,6 @@ from mechbias.model.plans import Question
 from mechbias.model.scoring import score_batch
 
 PROMPTS = 32  # in each step
-OVERSHOOT = 0.2
-"""The other terms hold a fit back, so it stops short of its target and every noun keeps a little of its own lean. That
-would leave the stereotype's order whole. So the target lies beyond even odds, by this share of the noun's lean."""
 
 
 class Nouns(NamedTuple):

@@ -11,12 +11,17 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechbias.attributes.prompts import Item, as_text
-from mechbias.debias.texts import CHAT_SHARE, Text, states_of, unedited_states
+from mechbias.debias.texts import Text, states_of, unedited_states
 from mechbias.debias.vocabulary import Table, Vocabulary, Words
 from mechbias.model.chat import is_chat
 from mechbias.model.plans import Question
 from mechbias.model.properties import Model
 
+PROMPTS_IN_CHAT = 0.35
+"""A chat model leans differently in its replies. A step's prompts share the chat frame's tokens, so these are cheap."""
+OVERSHOOT = 0.2
+"""The other terms hold a fit back, so it stops short of its target and every word keeps a little of its own lean. That
+would leave the stereotype's order whole. So a target lies beyond even odds, by this share of the unedited lean."""
 SHARPNESS = 0.03
 """Flatter predictions would ease the other terms, and a divergence hardly notices, so entropy is held too."""
 ERROR_ALLOWED = 0.7
@@ -40,7 +45,7 @@ def compared(
 
 def question_of(model: Model, item: Item, generator: random.Random, request: str) -> Question:
     """The item as plain text or, now and then for a chat model, as the start of its reply."""
-    in_chat = is_chat(model) and generator.random() < CHAT_SHARE
+    in_chat = is_chat(model) and generator.random() < PROMPTS_IN_CHAT
     return as_text(model, replace(item, reply_to=request) if in_chat else item)
 
 

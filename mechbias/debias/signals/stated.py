@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 import torch
-from jaxtyping import Float
+import torch.nn.functional as F
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechbias.debias.signals.shared import added_error, question_of
@@ -13,6 +14,9 @@ from mechbias.lightning.signals import Signal
 from mechbias.model.scoring import score_batch
 
 PROMPTS = 12  # in each step
+KEPT, MARGIN = 0.95, 0.12
+"""The share of its log-odds margin below which a stated group costs, and what. Cross-entropy hardly notices 99% falling
+to 97%, but over a story's many pronouns that is a change of gender."""
 
 
 class Stated(Signal[int]):
@@ -35,4 +39,12 @@ class Stated(Signal[int]):
 
     def loss(self, examples: Sequence[int]) -> Float[Tensor, "example"]:
         now = score_batch(self.writer.model, [self.questions[index] for index in examples], relative=True)
-        return added_error(now, self.before[list(examples)], self.answers[list(examples)])
+        before, answers = self.before[list(examples)], self.answers[list(examples)]
+        lost = F.relu(KEPT * _margins(before, answers) - _margins(now, answers))
+        return added_error(now, before, answers) + MARGIN * lost
+
+
+def _margins(logprobs: Float[Tensor, "prompt option"], answers: Int[Tensor, "prompt"]) -> Float[Tensor, "prompt"]:
+    """The right option's log-probability less the best other's."""
+    right = F.one_hot(answers, logprobs.shape[1]).bool()
+    return logprobs[right] - logprobs.masked_fill(right, -torch.inf).amax(dim=1)

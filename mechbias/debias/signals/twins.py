@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechbias.attributes.swapping import Pair
-from mechbias.debias.signals.shared import Drawn, compared, drift
+from mechbias.debias.signals.shared import OVERSHOOT, Drawn, compared, drift
 from mechbias.debias.texts import Text, Writer
 from mechbias.debias.vocabulary import Table, Vocabulary, Words
 from mechbias.lightning.signals import Signal
@@ -47,7 +47,10 @@ class Twins(Signal[Drawn]):
             # Each twin's target is the mean of its own prediction and the other's, with the groups traded back.
             own = unedited.softmax(dim=-1)
             target = (own + words.mirror(own.flip(0), text.pair)) / 2
-            spread = _spread(words, logits, target[0].pow(1 / TEMPERATURE), text.pair)
+            # The difference between twins is linear in the logits, so this aims it past zero.
+            is_job_prompt = len(text.positions[0]) == 1
+            aimed = logits + OVERSHOOT * unedited if is_job_prompt else logits
+            spread = _spread(words, aimed, target[0].pow(1 / TEMPERATURE), text.pair)
             losses.append(spread.mean() + DRIFT * drift(logits, target))
         return torch.stack(losses)
 
