@@ -105,16 +105,34 @@ def _start(run: Run, *, online: bool) -> Any:
         project=project(),
         name=run.path.name,
         job_type=run.record["command"],
-        config=run.record["settings"]
+        config=_without_paths(run.record["settings"])
         | {key: run.record[key] for key in ("command", "inputs")}
-        | {"loaded": run.record["model"]},
+        | {"loaded": _without_paths(run.record["model"])},
         dir=run.path.resolve(),
         mode="online" if online else "offline",
         reinit="create_new",
         settings=wandb.Settings(  # nothing about the machine
-            x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True, console="off", disable_git=True
+            x_disable_stats=True,
+            x_disable_meta=True,
+            x_disable_machine_info=True,
+            console="off",
+            disable_git=True,
+            x_save_requirements=False,
+            host="mechbias",
         ),
     )
+
+
+def _without_paths(value: Any) -> Any:
+    """Settings with each absolute path, such as the one in `stereoset=/data/dev.json`, cut down to its last part."""
+    if isinstance(value, dict):
+        return {name: _without_paths(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_paths, value))
+    if not isinstance(value, str):
+        return value
+    head, sign, path = value.rpartition("=")
+    return head + sign + Path(path).name if Path(path).is_absolute() else value
 
 
 def _finish(run: Run, tracked: Any) -> None:
@@ -126,7 +144,9 @@ def _finish(run: Run, tracked: Any) -> None:
             tracked.log(_audit_media(wandb, run))
         tracked.summary.update(_summary(run))
         if (run.path / FILE_NAME).is_file():
-            artifact = wandb.Artifact(f"edit-{run.record['inputs'][:12]}", "edit", metadata=run.record["model"])
+            artifact = wandb.Artifact(
+                f"edit-{run.record['inputs'][:12]}", "edit", metadata=_without_paths(run.record["model"])
+            )
             artifact.add_file(str(run.path / FILE_NAME), policy="immutable", skip_cache=True)
             tracked.log_artifact(artifact)
         if not tracked.offline:

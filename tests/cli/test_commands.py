@@ -1,5 +1,6 @@
 import io
 import json
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -98,6 +99,15 @@ def test_wandb_has_the_loss_curves_while_the_run_still_runs(cli, folders, age, m
     assert [values["trainer/global_step"] for values in curves] == [0, 1, 2]
     assert {f"loss/age/{term}" for term in ("evenness", "stated", "twins", "anchor")} <= set(curves[-1])
     assert b"loss/age/twins" in next(Path("run/wandb/latest-run/").glob("*.wandb")).read_bytes()
+
+
+def test_wandb_gets_no_host_name_path_or_list_of_packages(cli, folders, age, tmp_path, monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "private-host")
+    cli("evaluate", "--model", folders("gpt2"), "--attribute", age, "--benchmark", "bundled", "--out", tmp_path / "run")
+    sent = next(Path("run/wandb/latest-run/").glob("*.wandb")).read_bytes()
+    assert Path(age).name.encode() in sent
+    for private in (folders("gpt2"), age, "requirements.txt", socket.gethostname()):
+        assert private.encode() not in sent
 
 
 def test_logged_out_wandb_runs_offline_and_its_failure_loses_nothing(cli, folders, monkeypatch, capsys):
