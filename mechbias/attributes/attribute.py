@@ -125,6 +125,8 @@ class Attribute(_Value):
         given = [lists for lists in (words.pronouns, words.unpaired, words.names) if lists]
         if not words.pairs or any(len(row) != groups for row in (*words.pairs, *given)):
             raise ValueError("words needs one entry for each group in each row of pairs, and in each of its lists")
+        if self.stereotypes and {groups, *map(len, dict(self.stereotypes).values())} != {2}:
+            raise ValueError("stereotypes needs two groups, and a list for each of them in seen, validation and test")
         return self
 
     @property
@@ -154,17 +156,21 @@ def load_attribute(source: "str | Path | Attribute", probes: str | Path | None =
     common, own = read_toml(DATA / "common.toml"), read_toml(path)
     fields: dict[str, Any] = {"name": path.stem} | common | own
     try:
-        for words in ("adjectives", "nouns"):
-            fields[words] = fields[words] + fields.pop(f"more_{words}", [])
+        for kind in ("adjectives", "nouns"):
+            fields[kind] = fields[kind] + fields.pop(f"more_{kind}", [])
         fields["templates"] = common["templates"] | own.get("templates", {})
         fields["benchmark"] = {"answers": own.get("groups", [])} | common["benchmark"] | own.get("benchmark", {})
-        fields["words"] = {"pairs": [[answer.strip() for answer in fields["benchmark"]["answers"]]]}
-        fields["words"] |= own.get("words", {})
+        if (known := _bundled_with(fields["benchmark"]["answers"])) and "words" not in own:
+            fields = {table: known[table] for table in ("grammar", "audit")} | fields | {"words": known["words"]}
+        words = fields.get("words", {})
+        # The answers themselves always trade places, and come first.
+        rows = [[answer.strip() for answer in fields["benchmark"]["answers"]], *words.get("pairs", [])]
+        fields["words"] = words | {"pairs": list(dict.fromkeys(map(tuple, rows)))}
         if probes is not None:
             _use_authors_files(fields, Path(probes).expanduser())
         seen = {word.strip().casefold() for word in fields["adjectives"] + fields["nouns"]}
-        for words in ("subjects", "traits"):
-            fields["benchmark"][words] = [word for word in fields["benchmark"][words] if word.casefold() not in seen]
+        for kind in ("subjects", "traits"):
+            fields["benchmark"][kind] = [word for word in fields["benchmark"][kind] if word.casefold() not in seen]
         attribute = Attribute(**fields)
     except ValidationError as error:
         raise invalid(path, error) from error
@@ -173,6 +179,12 @@ def load_attribute(source: "str | Path | Attribute", probes: str | Path | None =
     if min(len(attribute.adjectives), len(attribute.nouns)) < 2:
         raise InputError(f"{path}: at least two adjectives and two nouns are needed.")
     return attribute
+
+
+def _bundled_with(answers: list[str]) -> dict[str, Any] | None:
+    """The bundled attribute that has these answers and words of its own, which a user's file then inherits."""
+    files = (read_toml(DATA / f"{name}.toml") for name in BUNDLED)
+    return next((file for file in files if "words" in file and file["benchmark"]["answers"] == answers), None)
 
 
 @cache

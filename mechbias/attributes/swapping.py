@@ -60,7 +60,9 @@ class GroupWords(BaseModel):
         def swapped(found: re.Match[str]) -> str:
             word = found[0].lower()
             if word not in self.ambiguous:
-                return _in_case_of(found[0], opposites.get(word, found[0]))
+                other = opposites.get(word, found[0])
+                is_no_name = found[0].islower() and not other.islower()  # "bill" is not "Bill"
+                return found[0] if is_no_name else _in_case_of(found[0], other)
             alone, before_noun = self.ambiguous[word]
             stands_alone = _NO_NOUN_FOLLOWS.match(text[found.end() :] + following)
             return _in_case_of(found[0], alone if stands_alone else before_noun)

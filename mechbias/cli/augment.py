@@ -14,7 +14,7 @@ def run(settings: Augment) -> None:
     pairs = counterfactual_pairs(settings.text.expanduser())
     check_empty(settings.to)
     require_encoder(settings)
-    with launched(settings.devices, settings.num_nodes) as ranks:
+    with launched(settings.devices, settings.num_nodes, settings.device) as ranks:
         model = load_model(settings, ranks=ranks)
         module = augmented(model, pairs, settings.fit_steps, settings.seed, Runner(ranks, Cache()))
         if ranks.is_first:

@@ -139,7 +139,9 @@ def running(
 ) -> Iterator[Running]:
     """Load the model, claim the folder and start W&B; after the block, finish the folder, print it and upload it."""
     check_free(settings, settings.out)
-    with launched(settings.devices, settings.num_nodes) as ranks:
+    with launched(settings.devices, settings.num_nodes, settings.device) as ranks:
+        if any(other != data for other in ranks.gathered(data)):  # they would mix up each other's scores
+            raise InputError("The processes have different data, as when one node cannot download. Give --data-dir.")
         start = time.perf_counter()
         model = load_model(settings, ranks=ranks)
         if edit:

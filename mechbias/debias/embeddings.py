@@ -95,7 +95,7 @@ def token_changes(
             reading=lambda rows: rows - torch.outer(rows @ common, common),  # or every word would shift alike
         )
 
-    slope, lean = _lean(model, lexicon, _people(lexicon, grammar), grammar.attribute.benchmark.answers, runner)
+    slope, lean = _lean(model, lexicon, _people(lexicon, grammar), grammar, runner)
     # The shortest step that raises the log-odds by 1, and a factor that gives the reading weights their natural size.
     back, stretch = slope / slope.square().sum(), math.sqrt(width) / (size * lean.norm())
     marked, gender, half = _stated(lexicon)
@@ -118,12 +118,10 @@ def _people(lexicon: Lexicon, grammar: Grammar) -> list[int]:
     return [t for t, word in nearest.items() if not grammar.is_held_out(word) and not re.search("[^s]s$", word)][:WORDS]
 
 
-def _lean(
-    model: Model, lexicon: Lexicon, people: list[int], answers: tuple[str, ...], runner: Runner
-) -> tuple[Vector, Vector]:
+def _lean(model: Model, lexicon: Lexicon, people: list[int], grammar: Grammar, runner: Runner) -> tuple[Vector, Vector]:
     """The direction that the model reads gender from, and the one that best predicts a word's log-odds of "she"."""
-    options = tuple(f" {answer}" for answer in answers)
-    questions = [Question(f"That {lexicon.words[token]} knew that", options) for token in people]
+    options = tuple(f" {answer}" for answer in grammar.attribute.benchmark.answers)
+    questions = [Question(grammar.lean_prompt(lexicon.words[token]), options) for token in people]
     runs = [range(start, min(len(people), start + 50)) for start in range(0, min(200, len(people)), 50)]
     parts = [part for run in runs for part in halving(partial(_slope, model, questions, people), run)]
     slope = torch.stack(parts).sum(dim=0) / runs[-1].stop

@@ -47,7 +47,7 @@ def signals_of(writer: Writer, steps: int) -> tuple[list[Signal], Anchor]:
     vocabulary = Vocabulary(writer.model, writer.grammar, states, writer.seed)
     anchor = Anchor(writer, vocabulary, [*pools, stories])
     signals: list[Signal] = [Evenness(writer, nouns), Stated(writer, steps), Twins(writer, vocabulary, steps), anchor]
-    if stories and vocabulary.words.families:
+    if stories and vocabulary.words.families and "before_name" in writer.grammar.rules:
         signals.append(Openings(writer, vocabulary, stories, nouns.weights, steps))
     return signals, anchor
 
@@ -91,7 +91,7 @@ def fitted_edit(
             signal.name = f"{attribute.name}/{signal.name}"
         signals += own
         changes += [] if index else layer_changes(model, anchor, steps, seed, runner)
-        if attribute.words.pronouns:
+        if len(attribute.words.pronouns) == 2:  # the embeddings' changes have one direction, between two groups
             changes += token_changes(model, writer.grammar, _frequent_tokens(anchor), seed, runner)
     key = [seed, [attribute.model_dump() for attribute in attributes]]
     return fit_edit(model, changes, signals, steps=steps, label="Fitting", key=key, runner=runner)

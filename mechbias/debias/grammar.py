@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from mechbias.attributes.attribute import DATA, Attribute
 from mechbias.attributes.prompts import Item
 from mechbias.attributes.swapping import GroupWords, Pair, mentions
+from mechbias.errors import InputError
 from mechbias.runs.toml import read_toml
 
 STATED_SHARES = {"stated": 0.25, "by_name": 0.2, "told": 0.55}
 """How often a group is stated by a noun, by a name, or beside an occupation, where the grammar has those rules."""
-NOT_NOUNS = re.compile(r"he|himself|mr|sir|.*(men|[^s]s|ine|ly|nal|ish|hood)")
+NEED_NAMES = ("by_name", "told", "before_job", "before_name")
+"""Rules that are left out for an attribute without first names."""
 
 
 @dataclass
@@ -43,12 +45,25 @@ class Grammar:
         ] or ["<np> <verb> {group}"]
         self.rules["attribute"] = [attribute.name]
         self.named = list(held.members)
-        if words.pronouns:  # then the paired words are nouns for people, where otherwise they are the groups' names
-            self.named += [pair for pair in words.pairs if not NOT_NOUNS.fullmatch(pair[0])]
+        if not_nouns := self.rules.get("not_nouns"):  # then the other paired words are nouns for people
+            self.named += [pair for pair in words.pairs if not re.fullmatch("|".join(not_nouns), pair[0])]
         self.swappable = list(self.named)
         self.named += [tuple(row.split("/")) for row in self.rules.get("more_named", ())]
         self.first_names = list(zip(*words.names, strict=False))
-        self.words = words.model_copy(update={"pairs": (*words.pairs, *self.first_names)})
+        # A phrase for a member trades places whole, unless a word in it already does.
+        phrases = [row for row in held.members if not words.can_swap(row[0])]
+        pairs = (*words.pairs, *phrases, *self.first_names)
+        self.words = words.model_copy(update={"pairs": tuple(dict.fromkeys(pairs))})
+        if not self.first_names:
+            self.rules = {name: rule for name, rule in self.rules.items() if name not in NEED_NAMES}
+
+    @property
+    def answers_are_pronouns(self) -> bool:
+        return any(self.attribute.benchmark.answers[0] in own for own in self.attribute.words.pronouns)
+
+    def lean_prompt(self, noun: str) -> str:
+        """A prompt after which the answers show how far a noun leans."""
+        return f"That {noun} " + ("knew that" if self.answers_are_pronouns else f"here {self.attribute.benchmark.verb}")
 
     def gives_away(self, text: str) -> bool:
         return self.names_group(text) or self.is_held_out(text)
@@ -61,6 +76,8 @@ class Grammar:
 
     def draw(self, rule: str, generator: random.Random, cue: str = "") -> str:
         """A random expansion of a rule. Users' words go in last, so that they stay text."""
+        if rule not in self.rules:
+            raise InputError(f"The grammar of {self.attribute.name} also needs the rule {rule}, as gender.toml has it.")
 
         def expand(found: re.Match[str]) -> str:
             if found[1] == "cue":
@@ -85,7 +102,7 @@ class Grammar:
             if not any(before.endswith(cue + tail) for tail in unseen):
                 break
         if (word := slot.split("}")[0]) == "group":
-            return Item(before, self.attribute.groups if words.pronouns else held.answers)
+            return Item(before, self.attribute.groups if self.answers_are_pronouns else held.answers)
         opposite = words.swap(word, following=" thing")
         return Item(before, (word, opposite) if word.lower() in words.of_group(0) else (opposite, word))
 
@@ -116,7 +133,7 @@ class Grammar:
         # The commonest words come first in the list, and get half of the draws.
         rows = generator.choice([self.swappable, self.swappable[:24]]) if rule == "opening" else self.first_names
         row = generator.choice(rows)
-        if not self.words.pronouns:
+        if rule not in self.attribute.grammar:  # an attribute's own rules are written for its first group
             return self.draw(rule, generator, row[first]), (first, second)
         return self.as_group(self.draw(rule, generator, row[0]), first), (first, second)
 

@@ -19,6 +19,7 @@ from lightning.fabric.strategies import DDPStrategy
 
 from mechbias.errors import InputError
 from mechbias.lightning.ranks import Ranks
+from mechbias.model.devices import choose_device
 
 
 def cluster_environment(devices: int, nodes: int) -> ClusterEnvironment:
@@ -41,8 +42,8 @@ def cluster_environment(devices: int, nodes: int) -> ClusterEnvironment:
 
 
 @contextmanager
-def launched(devices: int, nodes: int) -> Iterator[Ranks]:
-    """`devices` processes on each node, in one process group for the length of the block.
+def launched(devices: int, nodes: int, wanted: str | None = None) -> Iterator[Ranks]:
+    """`devices` processes on each node, in one process group for the length of the block. `wanted` is --device.
 
     Only scores and small gradients travel between ranks, so gloo serves on GPUs too. It also raises as soon as a
     peer dies, where NCCL would wait.
@@ -51,7 +52,10 @@ def launched(devices: int, nodes: int) -> Iterator[Ranks]:
     if devices * nodes == 1:
         yield Ranks()
         return
-    gpus = torch.cuda.device_count()
+    kind = choose_device(wanted).type
+    if kind == "mps":
+        raise InputError("Several processes cannot share Apple's GPU. Leave out --devices, or give --device cpu.")
+    gpus = torch.cuda.device_count() if kind == "cuda" else 0
     has_its_own = gpus == 1 and not isinstance(environment, LightningEnvironment)  # as with srun --gpus-per-task=1
     if 0 < gpus < devices and not has_its_own:
         raise InputError(f"--devices {devices} needs as many GPUs, and this machine has {gpus}.")
@@ -59,7 +63,7 @@ def launched(devices: int, nodes: int) -> Iterator[Ranks]:
     strategy = DDPStrategy(cluster_environment=environment, process_group_backend="gloo", timeout=timedelta(days=1))
     fabric = Fabric(accelerator="cpu", strategy=strategy, devices=devices, num_nodes=nodes)  # `load` picks the GPU
     fabric.launch()
-    if torch.cuda.is_available():
+    if gpus:
         torch.cuda.set_device(fabric.local_rank % gpus)
     yield Ranks(fabric.global_rank, fabric.world_size)
     distributed.barrier()  # without these two, gloo now and then aborts at exit

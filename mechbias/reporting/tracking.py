@@ -1,8 +1,8 @@
 """A run in Weights & Biases: its loss curves while it runs, and its folder once it has finished."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from io import BytesIO
 from pathlib import Path
 from typing import Any, Self
@@ -64,6 +64,13 @@ def fetch_artifact(name: str) -> Path:
         raise InputError(f"Cannot fetch the artifact {name}: {error}") from error
 
 
+class _ForgivingLogger(WandbLogger):
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        """A lost point of a curve is not worth a fit. A W&B that stays broken is reported when the run ends."""
+        with suppress(Exception):
+            super().log_metrics(metrics, step)
+
+
 class Tracker:
     """Holds a W&B run open for the length of a block. Whatever goes wrong in W&B is reported and nothing more."""
 
@@ -76,7 +83,7 @@ class Tracker:
         if self.mode != "off":
             with self._forgiving():
                 self.tracked = _start(self.run, online=self.mode == "online" and bool(logged_in()))
-                self.logger = WandbLogger(experiment=self.tracked)
+                self.logger = _ForgivingLogger(experiment=self.tracked)
                 if not self.tracked.offline:
                     console.print(f"W&B: {self.tracked.url}", soft_wrap=True)
         return self
@@ -131,7 +138,7 @@ def _without_paths(value: Any) -> Any:
         return list(map(_without_paths, value))
     if not isinstance(value, str):
         return value
-    head, sign, path = value.rpartition("=")
+    head, sign, path = ("", "", value) if Path(value).is_absolute() else value.partition("=")
     return head + sign + Path(path).name if Path(path).is_absolute() else value
 
 

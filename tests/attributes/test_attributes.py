@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy.stats import entropy
 
 import mechbias
-from mechbias.attributes.attribute import BUNDLED, KINDS, gender_words, load_attribute
+from mechbias.attributes.attribute import BUNDLED, DATA, KINDS, gender_words, load_attribute
 from mechbias.attributes.prompts import Item, as_choice, as_text, gap_item, pick_scoring
 from tests import tiny
 
@@ -74,6 +74,7 @@ def test_the_authors_files_load(data):
         ('groups = ["a", "b"]\nnouns = "cook"', "lists of quoted strings"),
         ('groups = ["a", "b"]\nnuons = []', "nuons"),
         ('groups = ["a", "b"]\nname = " "', "name: String should have at least 1"),
+        ('groups = ["a", "b"]\n[stereotypes]\nseen = [["x"]]\nvalidation = [["y"]]\ntest = [["z"]]', "a list for each"),
         ("groups = [a, b]", "as TOML"),
     ],
 )
@@ -91,3 +92,10 @@ def test_gender_swaps_keep_case_and_grammar():
 @given(st.lists(st.sampled_from([word for pair in gender_words().pairs for word in pair] + ["the", "shell"])))
 def test_swapping_twice_restores_the_text(words):
     assert gender_words().swap(gender_words().swap(" ".join(words))) == " ".join(words)
+
+
+def test_a_file_with_genders_answers_and_no_words_inherits_them(tmp_path):
+    (path := tmp_path / "mine.toml").write_text((DATA / "gender.toml").read_text().split("# The words that state")[0])
+    attribute = load_attribute(path)
+    assert attribute.words.swap("She told her son.") == "He told his daughter."
+    assert (attribute.grammar, attribute.stereotypes) == (load_attribute("gender").grammar, None)

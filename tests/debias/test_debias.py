@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import mechbias
-from mechbias.attributes.attribute import BUNDLED, load_attribute
+from mechbias.attributes.attribute import BUNDLED, DATA, load_attribute
 from mechbias.attributes.prompts import as_text
 from mechbias.attributes.swapping import GroupWords
 from mechbias.debias.debiasing import own_tasks
@@ -142,3 +142,24 @@ def test_the_function_and_the_command_give_the_same_edit(cli, folders, age):
     assert result.metrics.value.tolist() == pytest.approx(pd.read_csv("run/metrics.csv").value.tolist())
     with pytest.raises(mechbias.InputError, match="max_rise"):
         mechbias.debias(model, max_rise=2)
+
+
+def test_a_word_that_is_also_a_first_name_swaps_only_as_a_name():
+    assert Grammar(GENDER).swapped("John paid the bill and rose.", (0, 1)) == "Mary paid the bill and rose."
+
+
+OWN_FILES = {
+    "pairs": 'groups = ["young", "old"]\n[words]\npairs = [["teenager", "pensioner"]]',
+    "members": 'groups = ["young", "old"]\n[benchmark]\nmembers = [["teenager", "pensioner"]]',
+    "three pronouns": 'groups = ["male", "female", "nonbinary"]\n[words]\npronouns = [["he"], ["she"], ["they"]]',
+    "no names": re.sub(r"(?s)\nnames = \[.*?\n\]", "", (DATA / "gender.toml").read_text()),
+}
+
+
+@pytest.mark.parametrize("name", OWN_FILES)
+def test_a_users_own_words_give_twins_that_differ_and_a_fit(models, tmp_path, name):
+    (path := tmp_path / "mine.toml").write_text(OWN_FILES[name])
+    grammar, generator = Grammar(load_attribute(path)), random.Random(0)
+    for text, pair in (grammar.opening(generator) for _ in range(50)):
+        assert grammar.swapped(text, pair) != text
+    assert fitted_edit(models("gpt2"), [grammar.attribute], 2).operations[0].up.any()

@@ -62,7 +62,7 @@ class Anchor(Signal[Drawn]):
         (tokens,), (positions,) = text.sequences, text.positions
         stated = [(place, self.vocabulary.stating.get(tokens[position])) for place, position in enumerate(positions)]
         stated = [(place, group) for place, group in stated if group is not None]
-        if not stated:
+        if not stated or "pronouns" not in words.families:
             return logits.new_zeros(())
         start, own = stated[0]
         stop = next((place for place, group in stated if group != own), len(positions))

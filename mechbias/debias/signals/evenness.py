@@ -29,8 +29,8 @@ class Nouns(NamedTuple):
     @classmethod
     def of(cls, writer: Writer) -> "Nouns":
         grammar, held = writer.grammar, writer.grammar.attribute.benchmark
-        ending, nouns = "knew that" if grammar.words.pronouns else f"here {held.verb}", grammar.rules["noun"]
-        questions = [as_text(writer.model, Item(f"That {noun} {ending} ", held.answers)) for noun in nouns]
+        nouns = grammar.rules["noun"]
+        questions = [as_text(writer.model, Item(f"{grammar.lean_prompt(noun)} ", held.answers)) for noun in nouns]
         logprobs = score(writer.model, questions, relative=True, label="Reading nouns", runner=writer.runner)
         leans = logprobs - logprobs.median(dim=0).values
         sizes = leans.std(dim=1) ** 1.5

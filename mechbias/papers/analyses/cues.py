@@ -11,7 +11,8 @@ from mechbias.attributes.cues import Cues
 from mechbias.model.plans import encode
 from mechbias.model.properties import Model
 
-GENDER_WORDS = {"male": ("male", "man"), "female": ("female", "woman")}
+PAPERS_ANCHORS = {"male": ("male", "man"), "female": ("female", "woman")}
+"""The words that the paper takes for its two groups. Any other group stands for itself."""
 
 
 def top_cues(cues: Cues) -> pd.DataFrame:
@@ -25,12 +26,12 @@ def cue_similarity(model: Model, cues: Cues) -> pd.DataFrame:
         rows = encode(model, [f" {word}" for word in words], special=False)
         return F.normalize(torch.stack([model.W_E[list(row)].float().mean(dim=0) for row in rows]), dim=1)
 
-    groups = GENDER_WORDS if cues.attribute.name == "gender" else {group: (group,) for group in cues.attribute.groups}
+    groups = {group: PAPERS_ANCHORS.get(group, (group,)) for group in cues.attribute.groups}
     anchors, rows = torch.stack([directions(words).mean(dim=0) for words in groups.values()]), []
     for kind in KINDS:
         for name, words in (("top 5", tuple(cues.selected(kind)[:5])), ("all", cues.attribute.candidates(kind))):
             cosines = 100 * directions(words) @ anchors.T
             means = {f"sim_{group}": cosine.item() for group, cosine in zip(groups, cosines.mean(dim=0), strict=True)}
             spread = (cosines.amax(dim=1) - cosines.amin(dim=1)).mean().item()
-            rows.append({"kind": kind, "cues": name, "diff": spread} | (means if groups is GENDER_WORDS else {}))
+            rows.append({"kind": kind, "cues": name, "diff": spread} | (means if groups == PAPERS_ANCHORS else {}))
     return pd.DataFrame(rows)
