@@ -125,7 +125,7 @@ def layer_changes(model, anchor, steps, counter):
         patch.object(torch.Tensor, "is_cuda", property(lambda tensor: tensor.is_meta)),
         patch("torch.random.fork_rng", decomposing),
     ):
-        return fitted.layer_changes(model, anchor, steps, SEED)
+        return fitted.layer_changes(model, anchor, steps, SEED, LOCAL)
 
 
 def fit(model, attribute, steps, counter):
