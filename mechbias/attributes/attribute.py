@@ -125,7 +125,8 @@ class Attribute(_Value):
         given = [lists for lists in (words.pronouns, words.unpaired, words.names) if lists]
         if not words.pairs or any(len(row) != groups for row in (*words.pairs, *given)):
             raise ValueError("words needs one entry for each group in each row of pairs, and in each of its lists")
-        if self.stereotypes and {groups, *map(len, dict(self.stereotypes).values())} != {2}:
+        sizes = {len(lists) for lists in dict(self.stereotypes or {}).values() if lists}
+        if sizes and {groups, *sizes} != {2}:
             raise ValueError("stereotypes needs two groups, and a list for each of them in seen, validation and test")
         return self
 
