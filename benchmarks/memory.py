@@ -124,6 +124,7 @@ def layer_changes(model, anchor, steps, counter):
     with (
         patch.object(torch.Tensor, "is_cuda", property(lambda tensor: tensor.is_meta)),
         patch("torch.random.fork_rng", decomposing),
+        patch("torch.cuda.default_generators", {None: torch.Generator()}),
     ):
         return fitted.layer_changes(model, anchor, steps, SEED, LOCAL)
 

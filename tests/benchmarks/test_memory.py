@@ -1,10 +1,13 @@
+import json
+import subprocess
+import sys
 from itertools import accumulate
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
-from benchmarks import memory
 from benchmarks.counting import DEVICE, counting
 from mechbias.debias.texts import Text, states_of
 from mechbias.model.loading import wrap
@@ -62,8 +65,14 @@ def test_a_second_copy_of_the_weights_counts_until_it_is_dropped():
 
 @pytest.mark.slow
 def test_every_stage_runs_and_holds_more_than_the_weights():
+    """In a process of its own, since a whole count disturbs the scores of later tests in the same one."""
     shape = SHAPE | {"num_hidden_layers": 1, "vocab_size": 1200}
-    found = memory.peaks(shape, tiny.tokenizer_for("llama"), steps=4)
+    script = (
+        "import json; from benchmarks import memory; from tests import tiny;"
+        f"print(json.dumps(memory.peaks({shape}, tiny.tokenizer_for('llama'), steps=4)))"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[2], text=True)
+    found = json.loads(printed.splitlines()[-1])
     weights = found.pop("The weights")
     assert min(found.values()) > weights
     assert sum(stage.startswith("Training step") for stage in found) == 5
