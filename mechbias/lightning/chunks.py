@@ -12,7 +12,7 @@ from mechbias.model.properties import Model
 
 NODE = 8
 """Chunks come in multiples of this, the GPUs of a usual node, so that 2, 4 and 8 ranks all get equal shares."""
-SMALLEST = 4096
+SMALLEST = 16384
 """A chunk of fewer characters would cost more in overhead than it holds in work."""
 
 

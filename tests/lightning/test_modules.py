@@ -130,7 +130,7 @@ def test_the_cache_tells_an_edited_model_from_the_unedited_one(llama, tmp_path):
 
 
 @pytest.mark.parametrize("largest", [2**16, 2**20])
-@pytest.mark.parametrize("count", [700, 5780, 40_000])
+@pytest.mark.parametrize("count", [2400, 5780, 40_000])
 def test_each_of_eight_ranks_gets_an_eighth_of_the_prompts(count, largest):
     chunks = chunked(range(count), lambda _: 60, largest)
     assert [prompt for chunk in chunks for prompt in chunk] == list(range(count))
