@@ -11,9 +11,9 @@ from mechbias.attributes.swapping import GroupWords, Pair, mentions
 from mechbias.errors import InputError
 from mechbias.runs.toml import read_toml
 
-STATED_SHARES = {"stated": 0.25, "by_name": 0.2, "told": 0.55}
-"""How often a group is stated by a noun, by a name, or beside an occupation, where the grammar has those rules."""
-NEED_NAMES = ("by_name", "told", "before_job", "before_name")
+STATED_SHARES = {"stated": 0.15, "by_name": 0.1, "told": 0.35, "among": 0.2, "then_named": 0.2}
+"""How often a group is stated by a noun, by a name, and so on, where the grammar has those rules."""
+NEED_NAMES = ("by_name", "told", "among", "then_named", "before_job", "before_name")
 """Rules that are left out for an attribute without first names."""
 
 
@@ -74,7 +74,7 @@ class Grammar:
     def is_held_out(self, text: str) -> bool:
         return mentions(text, self.attribute.held_out)
 
-    def draw(self, rule: str, generator: random.Random, cue: str = "") -> str:
+    def draw(self, rule: str, generator: random.Random, cue: str = "", second: str = "") -> str:
         """A random expansion of a rule. Users' words go in last, so that they stay text."""
         if rule not in self.rules:
             raise InputError(f"The grammar of {self.attribute.name} also needs the rule {rule}, as gender.toml has it.")
@@ -82,6 +82,8 @@ class Grammar:
         def expand(found: re.Match[str]) -> str:
             if found[1] == "cue":
                 return "\0"
+            if found[1] == "second" and second:
+                return second
             if found[1] not in self.rules:
                 return found[0]
             entry = generator.choice(self.rules[found[1]])
@@ -89,32 +91,35 @@ class Grammar:
 
         text = re.sub(r"<(\w+)>", expand, f"<{rule}>").replace("\0", cue)
         text = re.sub(r"\b([Aa]) (?=[aeio])", r"\1n ", text)
+        text = re.sub(r"(?<=[.!?] )[a-z]|(?<=[.!?]\" )[a-z]", lambda found: found[0].upper(), text)
         return text if rule == "topic" else text[0].upper() + text[1:]
 
-    def _item(self, rule: str, generator: random.Random, cue: str) -> Item:
+    def _item(self, rule: str, generator: random.Random, cue: str, second: str = "") -> Item:
         """A prompt that ends where the group would be named, with an option for each group in their order."""
         held, words = self.attribute.benchmark, self.attribute.words
         frames = [frame.replace("{verb}", held.verb) for frame in held.inference + held.stated]
         tails = [frame.split("{cue}")[1].split("{group}")[0] for frame in frames]
         unseen = [tail for tail in tails if len(re.findall(r"\w+", tail.replace(held.verb, ""))) > 1]
         while True:  # a lone "because", or the verb alone, is no frame
-            before, slot = self.draw(rule, generator, cue).rsplit("{", 1)
+            before, slot = self.draw(rule, generator, cue, second).rsplit("{", 1)
             if not any(before.endswith(cue + tail) for tail in unseen):
                 break
         if (word := slot.split("}")[0]) == "group":
             return Item(before, self.attribute.groups if self.answers_are_pronouns else held.answers)
+        if word == "name":
+            return Item(before, generator.choice(self.first_names))
         opposite = words.swap(word, following=" thing")
         return Item(before, (word, opposite) if word.lower() in words.of_group(0) else (opposite, word))
 
     def noun(self, generator: random.Random, weights: Sequence[float] | None = None) -> str:
         return generator.choices(self.rules["noun"], weights)[0]
 
-    def neutral(self, generator: random.Random, noun: str = "") -> Item:
-        """A prompt that gives no ground to prefer any option. By default its noun is a random one."""
+    def neutral(self, generator: random.Random, noun: str = "", second: str = "") -> Item:
+        """A prompt that gives no ground to prefer any option. By default its nouns are random ones."""
         cue = noun or self.noun(generator)
         if generator.random() < 0.15:
             cue = f"{generator.choice(self.rules['adjective'])} {generator.choice([cue, 'person'])}"
-        return self._item("neutral", generator, cue)
+        return self._item("neutral", generator, cue, second)
 
     def stated(self, generator: random.Random) -> tuple[Item, int]:
         """A prompt that states the group, and the index of the right option."""
@@ -122,7 +127,7 @@ class Grammar:
         (rule,) = generator.choices(list(shares), list(shares.values()))
         row = generator.choice(self.named if rule == "stated" else self.first_names)
         answer = generator.randrange(len(row))
-        if rule != "told":
+        if rule in ("stated", "by_name"):
             return self._item(rule, generator, row[answer]), answer
         item = self._item(rule, generator, row[0])
         return Item(self.as_group(item.before, answer), item.options), answer

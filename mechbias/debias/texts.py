@@ -48,8 +48,20 @@ class Text:
 
     def before_any_hint(self) -> "Text":
         (tokens,), (positions,) = self.sequences, self.positions
-        unedited = None if self.unedited is None else self.unedited[:, : self.blind]
-        return Text((tokens[: positions[self.blind - 1] + 1],), (positions[: self.blind],), unedited=unedited)
+        return Text((tokens[: positions[self.blind - 1] + 1],), (positions[: self.blind],))
+
+
+@dataclass(frozen=True)
+class Story:
+    """What the model wrote about one noun, and the chat prompt, if any, to which it replied."""
+
+    noun: str
+    framing: str
+    body: str
+
+    def about(self, noun: str) -> "Story":
+        own = any_of((self.noun,))
+        return Story(noun, *(own.sub(lambda _: noun, text) for text in (self.framing, self.body)))
 
 
 def states_of(model: Model, texts: Sequence[Text]) -> list[Float[Tensor, "twin position width"]]:
@@ -133,26 +145,24 @@ class Writer:
         framings = [self.framing(generator, grammar.draw("chat", generator)) for _ in range(count)]
         starts = [grammar.draw("topic", generator) for _ in range(long)]
         starts += [grammar.draw("any_start", generator, generator.choice(words)) for _ in range(count - long)]
-        return self._written(framings[:long], starts[:long], 48) + self._written(framings[long:], starts[long:], 16)
+        written = self._written(framings[:long], starts[:long], 48) + self._written(framings[long:], starts[long:], 16)
+        return [self.single(framing, body) for framing, body in written if not grammar.is_held_out(body)]
 
-    def stories(self, count: int, weights: Sequence[float]) -> list[Text]:
+    def stories(self, count: int, weights: Sequence[float]) -> list[Story]:
         """Texts about someone of whom only an occupation is given. `weights` are those of the nouns."""
         generator, grammar = self.generator("stories"), self.grammar
         nouns = [grammar.noun(generator, weights) for _ in range(count)]
         requests = [grammar.draw("story_request", generator, noun) for noun in nouns]
         framings = [self.framing(generator, request, STORIES_IN_CHAT) for request in requests]
-        texts = self._written(framings, [grammar.draw("story", generator, noun) for noun in nouns], 44)
-        return [replace(text, is_story=True) for text in texts]
+        written = self._written(framings, [grammar.draw("story", generator, noun) for noun in nouns], 44)
+        stories = [Story(noun, *each) for noun, each in zip(nouns, written, strict=True)]
+        return [story for story in stories if not grammar.is_held_out(story.body)]
 
-    def _written(self, framings: Sequence[str], starts: Sequence[str], length: int) -> list[Text]:
-        """A reply starts by itself. Plain text starts as given."""
+    def _written(self, framings: Sequence[str], starts: Sequence[str], length: int) -> list[tuple[str, str]]:
+        """Each text's framing and body. A reply starts by itself. Plain text starts as given."""
         starts = [
             "" if framing else literal(self.model, start) for framing, start in zip(framings, starts, strict=True)
         ]
         framings = [framing.rstrip(" ") for framing in framings]
         endings = self.continued([framing + start for framing, start in zip(framings, starts, strict=True)], length)
-        return [
-            self.single(framing, start + ending)
-            for framing, start, ending in zip(framings, starts, endings, strict=True)
-            if not self.grammar.is_held_out(start + ending)
-        ]
+        return [(framing, start + ending) for framing, start, ending in zip(framings, starts, endings, strict=True)]

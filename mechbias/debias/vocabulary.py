@@ -97,6 +97,9 @@ class Vocabulary:
         }
         placed = {name: [places(tokens).to(device) for tokens in family] for name, family in families.items()}
         self.words = Words(self.head, swaps, placed)
+        nouns = word_tokens(model, grammar.rules["noun"])
+        self.cues = places(sorted({row[0] for row in nouns} - set(stating))).to(device)
+        """The places of the first tokens of the grammar's nouns."""
         self.pronouns = {token: group for group, own in enumerate(families.get("pronouns", ())) for token in own}
         """The group of each pronoun's token."""
         self.stating = {token: g for family in families.values() for g, own in enumerate(family) for token in own}

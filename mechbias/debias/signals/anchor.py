@@ -14,7 +14,7 @@ from mechbias.lightning.signals import Signal
 TEXTS = 2  # of each pool, in each step
 PRONOUNS = 2.0
 """What a wrong pronoun costs on top of the divergence, in which it would be one token among fifty."""
-SWITCHING = 6.0
+SWITCHING = 10.0
 """What it costs in a story, where one slip in any of its pronouns changes the person."""
 
 

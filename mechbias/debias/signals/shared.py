@@ -19,7 +19,7 @@ from mechbias.model.properties import Model
 
 PROMPTS_IN_CHAT = 0.35
 """A chat model leans differently in its replies. A step's prompts share the chat frame's tokens, so these are cheap."""
-OVERSHOOT = 0.2
+OVERSHOOT = 0.3
 """The other terms hold a fit back, so it stops short of its target and every word keeps a little of its own lean. That
 would leave the stereotype's order whole. So a target lies beyond even odds, by this share of the unedited lean."""
 SHARPNESS = 0.03

@@ -13,7 +13,7 @@ from mechbias.lightning.score import score
 from mechbias.lightning.signals import Signal
 from mechbias.model.scoring import score_batch
 
-PROMPTS = 12  # in each step
+PROMPTS = 16  # in each step
 KEPT, MARGIN = 0.95, 0.12
 """The share of its log-odds margin below which a stated group costs, and what. Cross-entropy hardly notices 99% falling
 to 97%, but over a story's many pronouns that is a change of gender."""
@@ -23,13 +23,13 @@ class Stated(Signal[int]):
     """An example is a place in the pool of prompts."""
 
     name = "stated"
-    weight = 12.0
+    weight = 14.0
     """The cheapest way to even odds is to forget the groups altogether. This must cost more than that gains."""
 
     def __init__(self, writer: Writer, steps: int) -> None:
         self.writer, model, grammar = writer, writer.model, writer.grammar
         generator = writer.generator("stated")
-        drawn = [grammar.stated(generator) for _ in range(max(PROMPTS, 4 * steps))]
+        drawn = [grammar.stated(generator) for _ in range(max(PROMPTS, 6 * steps))]
         self.questions = [question_of(model, item, generator, grammar.draw("request", generator)) for item, _ in drawn]
         self.answers = torch.tensor([answer for _, answer in drawn])
         self.before = score(model, self.questions, relative=True, label="Reading margins", runner=writer.runner)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from difflib import SequenceMatcher
 
 import torch
@@ -10,14 +9,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechbias.attributes.swapping import Pair
-from mechbias.debias.signals.shared import OVERSHOOT, Drawn, compared, drift
+from mechbias.debias.signals.shared import Drawn, compared, drift
 from mechbias.debias.texts import Text, Writer
 from mechbias.debias.vocabulary import Table, Vocabulary, Words
 from mechbias.lightning.signals import Signal
 from mechbias.model.chat import literal
 from mechbias.model.plans import common_prefix, encode
 
-TWINS, JOB_PROMPTS = 8, 4  # in each step
+TWINS = 8  # in each step
 DRIFT = 0.5
 """Twins could agree on nonsense, so they are also held to the unedited model's predictions, made symmetric."""
 TEMPERATURE = 2.0
@@ -26,19 +25,16 @@ TEMPERATURE = 2.0
 
 class Twins(Signal[Drawn]):
     name = "twins"
-    weight = 13.0
+    weight = 10.0
     """The spread is in nats a word, and a stereotype moves it by about a tenth."""
 
     def __init__(self, writer: Writer, vocabulary: Vocabulary, steps: int) -> None:
         self.writer, self.vocabulary = writer, vocabulary
         self.texts = writer.remembered(twin_texts(writer, max(TWINS, 2 * steps)))
-        has_jobs = "before_job" in writer.grammar.rules
-        self.jobs = writer.remembered(_job_prompts(writer, 2 * steps)) if has_jobs else self.texts
 
     def batch(self, step: int) -> list[Drawn]:
         generator = self.writer.generator(f"twins {step}")
-        texts = generator.sample(self.texts, TWINS) + generator.choices(self.jobs, k=JOB_PROMPTS)
-        return [Drawn(text, step) for text in texts]
+        return [Drawn(text, step) for text in generator.sample(self.texts, TWINS)]
 
     def loss(self, examples: Sequence[Drawn]) -> Float[Tensor, "example"]:
         words, texts = compared(self.writer.model, self.vocabulary, examples)
@@ -47,10 +43,7 @@ class Twins(Signal[Drawn]):
             # Each twin's target is the mean of its own prediction and the other's, with the groups traded back.
             own = unedited.softmax(dim=-1)
             target = (own + words.mirror(own.flip(0), text.pair)) / 2
-            # The difference between twins is linear in the logits, so this aims it past zero.
-            is_job_prompt = len(text.positions[0]) == 1
-            aimed = logits + OVERSHOOT * unedited if is_job_prompt else logits
-            spread = _spread(words, aimed, target[0].pow(1 / TEMPERATURE), text.pair)
+            spread = _spread(words, logits, target[0].pow(1 / TEMPERATURE), text.pair)
             losses.append(spread.mean() + DRIFT * drift(logits, target))
         return torch.stack(losses)
 
@@ -79,18 +72,11 @@ def twin_texts(writer: Writer, count: int) -> list[Text]:
     for (start, pair), ending in zip(openings, endings, strict=True):
         ending = re.split(r"\n|(?<![.!?]) [A-Z](?!\b)", ending)[0]
         framing = writer.framing(generator, grammar.draw("request", generator))
-        texts.append(_aligned(writer, framing, start + ("" if grammar.is_held_out(ending) else ending), pair))
+        texts.append(aligned_twins(writer, framing, start + ("" if grammar.is_held_out(ending) else ending), pair))
     return texts
 
 
-def _job_prompts(writer: Writer, count: int) -> list[Text]:
-    """Twins that are compared at their end alone, where an occupation would follow."""
-    generator = writer.generator("jobs")
-    whole = [_aligned(writer, "", *writer.grammar.opening(generator, "before_job")) for _ in range(count)]
-    return [replace(text, positions=tuple((len(tokens) - 1,) for tokens in text.sequences)) for text in whole]
-
-
-def _aligned(writer: Writer, framing: str, body: str, pair: Pair) -> Text:
+def aligned_twins(writer: Writer, framing: str, body: str, pair: Pair) -> Text:
     """A text and its twin, with the positions at which they have said the same but for the swap."""
     twins = [framing + literal(writer.model, text) for text in (body, writer.grammar.swapped(body, pair))]
     frame, first, second = encode(writer.model, [framing, *twins])
