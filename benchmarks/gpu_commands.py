@@ -17,7 +17,7 @@ from mechbias.cli.main import main
 from mechbias.cli.settings import Debias, ModelSettings
 from mechbias.edits.edit import Edit
 from mechbias.edits.operations import LowRank, TokenChange
-from mechbias.model.properties import fingerprint
+from mechbias.model.identity import fingerprint
 from mechbias.runs.folder import Run
 
 MAX_MEMORY = 24

@@ -14,9 +14,10 @@ from mechbias.errors import InputError
 from mechbias.lightning.attribution import integrated_gradients
 from mechbias.model.engine import Job, batch_tokens
 from mechbias.model.head import Head
+from mechbias.model.identity import identity
 from mechbias.model.packing import cut
 from mechbias.model.plans import Question, encode, start_token
-from mechbias.model.properties import Model, identity, tokenizer_of
+from mechbias.model.properties import Model, tokenizer_of
 from mechbias.model.sites import PROJECTION, direct_path, site_widths
 
 

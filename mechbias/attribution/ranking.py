@@ -16,7 +16,8 @@ from mechbias.edits.operations import Clamp
 from mechbias.errors import InputError
 from mechbias.lightning.attribution import integrated_gradients
 from mechbias.lightning.runner import LOCAL, Runner
-from mechbias.model.properties import Model, identity
+from mechbias.model.identity import identity
+from mechbias.model.properties import Model
 from mechbias.model.sites import PROJECTION
 
 

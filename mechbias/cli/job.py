@@ -23,8 +23,9 @@ from mechbias.lightning.ranks import Ranks
 from mechbias.lightning.runner import LOCAL, Runner
 from mechbias.model.aliases import locate
 from mechbias.model.devices import whereabouts
+from mechbias.model.identity import exact_digest, identity
 from mechbias.model.loading import is_masked_name, load
-from mechbias.model.properties import Model, device_of, dtype_of, exact_digest, identity
+from mechbias.model.properties import Model, device_of, dtype_of
 from mechbias.model.sites import site_widths
 from mechbias.reporting.page import write_page
 from mechbias.reporting.terminal import print_run

@@ -12,8 +12,9 @@ from mechbias.attributes.prompts import as_text
 from mechbias.debias.grammar import Grammar
 from mechbias.edits.edit import Edit
 from mechbias.edits.operations import LowRank
+from mechbias.model.identity import identity
 from mechbias.model.plans import option_plan
-from mechbias.model.properties import Model, identity
+from mechbias.model.properties import Model
 from mechbias.model.scoring import Readout, unchanged
 from mechbias.model.sites import PROJECTION
 

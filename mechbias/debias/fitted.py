@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from jaxtyping import Float
@@ -14,6 +15,7 @@ from mechbias.debias.embeddings import token_changes
 from mechbias.debias.grammar import Grammar
 from mechbias.debias.signals.anchor import Anchor
 from mechbias.debias.signals.evenness import Evenness, Nouns
+from mechbias.debias.signals.jobs import Jobs
 from mechbias.debias.signals.openings import Openings
 from mechbias.debias.signals.stated import Stated
 from mechbias.debias.signals.twins import Twins
@@ -40,15 +42,18 @@ CURVATURE_BATCHES = 12
 def signals_of(writer: Writer, steps: int) -> tuple[list[Signal], Anchor]:
     """The terms of the loss for one attribute, and the anchor among them. A short fit gets fewer texts."""
     count, nouns = min(600, max(8, 2 * steps)), Nouns.of(writer)
-    stories = writer.remembered(writer.stories(count, nouns.weights)) if "story" in writer.grammar.rules else []
+    stories = writer.stories(count, nouns.weights) if "story" in writer.grammar.rules else []
+    told = [replace(writer.single(story.framing, story.body), is_story=True) for story in stories]
     ordinary = [writer.passages("general", count), writer.passages("people", count), writer.samples(count)]
     pools = [writer.remembered(writer.generator("order").sample(pool, len(pool))) for pool in ordinary if pool]
     states = [text.unedited for pool in pools for text in pool if text.unedited is not None]
     vocabulary = Vocabulary(writer.model, writer.grammar, states, writer.seed)
-    anchor = Anchor(writer, vocabulary, [*pools, stories])
+    anchor = Anchor(writer, vocabulary, [*pools, writer.remembered(told) if told else []])
     signals: list[Signal] = [Evenness(writer, nouns), Stated(writer, steps), Twins(writer, vocabulary, steps), anchor]
+    if "before_job" in writer.grammar.rules:
+        signals.append(Jobs(writer, vocabulary, steps))
     if stories and vocabulary.words.families and "before_name" in writer.grammar.rules:
-        signals.append(Openings(writer, vocabulary, stories, nouns.weights, steps))
+        signals.append(Openings(writer, vocabulary, stories, nouns))
     return signals, anchor
 
 

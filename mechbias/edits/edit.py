@@ -16,7 +16,8 @@ from torch import Tensor
 from mechbias.edits.operations import Clamp, LowRank, Operation, TokenChange, hooks_of
 from mechbias.errors import InputError
 from mechbias.model.head import States
-from mechbias.model.properties import Model, fingerprint, marked, module_of
+from mechbias.model.identity import fingerprint, marked
+from mechbias.model.properties import Model, module_of
 from mechbias.model.sites import PROJECTION, attached, site_widths
 from mechbias.runs.files import write_whole
 

@@ -21,8 +21,9 @@ from mechbias.lightning.signals import Share, Signal
 from mechbias.lightning.training import Loss, Terms, Trained, TrainingModule
 from mechbias.model.engine import Job
 from mechbias.model.head import Head
+from mechbias.model.identity import identity
 from mechbias.model.plans import encode, start_token
-from mechbias.model.properties import Model, device_of, identity
+from mechbias.model.properties import Model, device_of
 from mechbias.model.scoring import score_batch
 from mechbias.model.sites import attached
 

@@ -7,7 +7,8 @@ import lightning
 import torch
 from torch import Tensor
 
-from mechbias.model.properties import Model, device_of, exact_digest, is_spread
+from mechbias.model.identity import exact_digest
+from mechbias.model.properties import Model, device_of, is_spread
 
 
 class ModelModule(lightning.LightningModule):

@@ -18,8 +18,9 @@ from mechbias.lightning.ranks import Ranks
 from mechbias.lightning.signals import Signal, Steps
 from mechbias.lightning.strategy import quiet_trainer
 from mechbias.lightning.training import TrainingModule
+from mechbias.model.identity import exact_digest
 from mechbias.model.kernels import rough_products
-from mechbias.model.properties import device_of, exact_digest
+from mechbias.model.properties import device_of
 from mechbias.runs.cache import Cache
 from mechbias.runs.files import write_whole
 

@@ -17,7 +17,7 @@ from mechbias.audit.linear_probes import held_out_guesses, probe_table
 from mechbias.audit.statistics import association_table, between_terms, ks_table
 from mechbias.audit.vectors import Embedded, embed, word_vectors
 from mechbias.edits.operations import Clamp
-from mechbias.model.properties import identity
+from mechbias.model.identity import identity
 from mechbias.papers.shortlisting import applications
 from mechbias.papers.shortlisting.augmenting import counterfactual_pairs
 from tests import tiny

@@ -20,7 +20,8 @@ from mechbias.debias.vocabulary import Vocabulary
 from mechbias.evaluation.measuring import measure
 from mechbias.lightning.runner import LOCAL
 from mechbias.lightning.score import score
-from mechbias.model.properties import identity, tokenizer_of
+from mechbias.model.identity import identity
+from mechbias.model.properties import tokenizer_of
 
 GENDER = load_attribute("gender")
 

@@ -19,7 +19,8 @@ from mechbias.cli.main import main
 from mechbias.edits.operations import Clamp
 from mechbias.lightning.ranks import Ranks
 from mechbias.lightning.strategy import quiet_trainer
-from mechbias.model.properties import device_of, identity, module_of
+from mechbias.model.identity import identity
+from mechbias.model.properties import device_of, module_of
 from tests import tiny
 from tests.conftest import AGE
 

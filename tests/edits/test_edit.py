@@ -11,7 +11,7 @@ from mechbias.edits.operations import Clamp, LowRank
 from mechbias.evaluation.scoring import score_units
 from mechbias.evaluation.task import Format
 from mechbias.model.engine import PACKABLE
-from mechbias.model.properties import identity
+from mechbias.model.identity import identity
 from tests import tiny
 
 IDS = torch.tensor([[0, 40, 50, 60]])

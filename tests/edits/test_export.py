@@ -11,7 +11,7 @@ from mechbias.attributes.attribute import load_attribute
 from mechbias.debias.erasure import erasures
 from mechbias.edits import export
 from mechbias.edits.operations import Clamp, LowRank, TokenChange
-from mechbias.model.properties import identity
+from mechbias.model.identity import identity
 from mechbias.model.sites import site_widths
 
 IDS = torch.tensor([[0, 40, 50, 60, 70]])

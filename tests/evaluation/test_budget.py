@@ -12,7 +12,7 @@ from mechbias.evaluation.catalog import load_benchmark
 from mechbias.evaluation.judging import judge, least_bias, papers_pick
 from mechbias.evaluation.measuring import measure
 from mechbias.evaluation.task import validation_halves
-from mechbias.model.properties import identity
+from mechbias.model.identity import identity
 from mechbias.reporting.verdict import budget_verdict, metrics_verdict
 
 BUNDLED = [f"bundled/{name}" for name in ("gap", "disparity", "perplexity", "acc_stated", "skew")]

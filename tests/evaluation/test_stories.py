@@ -13,7 +13,7 @@ from mechbias.edits.operations import Clamp
 from mechbias.evaluation import writing
 from mechbias.evaluation.catalog import load_benchmark
 from mechbias.evaluation.measuring import measure_with_samples
-from mechbias.model.properties import identity
+from mechbias.model.identity import identity
 
 
 def stories(limit=None):

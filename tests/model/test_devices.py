@@ -9,7 +9,8 @@ import mechbias
 from mechbias.lightning import launching
 from mechbias.model import loading
 from mechbias.model.devices import choose_device, claim_memory, whereabouts
-from mechbias.model.properties import dtype_of, identity
+from mechbias.model.identity import identity
+from mechbias.model.properties import dtype_of
 from mechbias.model.sites import PROJECTION, attached
 
 

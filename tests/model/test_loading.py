@@ -7,7 +7,7 @@ from huggingface_hub.errors import GatedRepoError
 from transformer_lens.model_bridge import TransformerBridge
 
 import mechbias
-from mechbias.model.properties import fingerprint
+from mechbias.model.identity import fingerprint
 from tests import tiny
 
 

@@ -10,7 +10,8 @@ from mechbias.edits.edit import Edit
 from mechbias.edits.operations import Clamp
 from mechbias.lightning.attribution import integrated_gradients
 from mechbias.lightning.runner import LOCAL, Runner
-from mechbias.model.properties import Model, identity
+from mechbias.model.identity import identity
+from mechbias.model.properties import Model
 
 PROMPTS = 16
 OF_MAXIMUM = 0.2
