@@ -27,6 +27,20 @@ CONFIGS = {
 }
 MASKED = ("bert", "roberta")
 CAUSAL = [name for name in CONFIGS if name not in MASKED]
+EXPERTS = GATED | {"head_dim": 8, "num_experts_per_tok": 2}
+WINDOWED = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
+MORE = {
+    "qwen3": GATED | {"head_dim": 16},
+    "gemma3_text": GATED | WINDOWED | {"head_dim": 8},
+    "phi3": GATED,
+    "olmo2": GATED,
+    "falcon": SHAPE,
+    "opt": SHAPE | {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.2},
+    "mixtral": EXPERTS | {"num_local_experts": 4},
+    "qwen3_moe": EXPERTS | {"num_experts": 4, "moe_intermediate_size": 16, "mlp_only_layers": [0]},
+    "gpt_oss": EXPERTS | WINDOWED | {"num_local_experts": 4},
+}
+"""Architectures that only the tests of architectures run on, to keep the others quick."""
 
 
 @cache
@@ -64,7 +78,7 @@ def tokenizer_for(architecture):
 def plain(architecture, seed=0, **overrides):
     """A transformers model. The same arguments give the same weights."""
     ids = {"vocab_size": 1200, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2, "initializer_range": 0.2}
-    config = transformers.AutoConfig.for_model(architecture, **CONFIGS[architecture] | ids | overrides)
+    config = transformers.AutoConfig.for_model(architecture, **(CONFIGS | MORE)[architecture] | ids | overrides)
     auto = transformers.AutoModelForMaskedLM if architecture in MASKED else transformers.AutoModelForCausalLM
     with torch.random.fork_rng():
         torch.manual_seed(seed)

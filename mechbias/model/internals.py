@@ -36,8 +36,15 @@ def unbridged(module: Any) -> Any:
 
 
 def is_split_copy(parameter_name: str) -> bool:
-    """Whether a parameter is the bridge's query, key or value part of a fused matrix, which the model also holds."""
-    return any(f".{part}._original_component" in parameter_name for part in "qkv")
+    """Whether a parameter is the bridge's copy of a part of a fused matrix, which the model also holds."""
+    parts = ("q", "k", "v", "mlp.gate", "mlp.in")
+    return any(f".{part}._original_component" in parameter_name for part in parts)
+
+
+def unflattening(point: nn.Module) -> Any:
+    """For a hook point that sees all tokens in one axis, as in OPT's MLP, what restores the batch's axis. Else None."""
+    conversion = getattr(point, "hook_conversion", None)
+    return conversion if hasattr(conversion, "batch_seq") else None
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from mechbias.errors import InputError, unknown
-from mechbias.model.internals import has_torch_hooks, unbridged
+from mechbias.model.internals import has_torch_hooks, unbridged, unflattening
 from mechbias.model.properties import Model, device_of, dtype_of, is_masked
 
 PROJECTION = "unembed.hook_in"
@@ -28,15 +28,32 @@ _points: WeakKeyDictionary[Model, dict[str, torch.nn.Module]] = WeakKeyDictionar
 def hook_points(model: Model) -> dict[str, torch.nn.Module]:
     """Every hook point by name and alias; the bridge would rebuild this table at each look-up."""
     if model not in _points:
-        _points[model] = dict(model.hook_dict)
+        points = dict(model.hook_dict)
+        _points[model] = {site: point for site, point in points.items() if not _is_false_alias(site, points)}
     return _points[model]
+
+
+def _is_false_alias(site: str, points: dict[str, torch.nn.Module]) -> bool:
+    """In a mixture of experts, the bridge lets the names of the neurons stand for the MLP's input and output."""
+    mlp, _, name = site.rpartition(".")
+    whole = {"hook_pre": f"{mlp}.hook_in", "hook_post": f"{mlp}.hook_out"}.get(name, "")
+    return mlp.endswith(".mlp") and points.get(whole) is points[site]
 
 
 def hook_point(model: Model, site: str) -> torch.nn.Module:
     points = hook_points(model)
-    if site not in points:
-        raise unknown("hook site", site, points)
-    return points[site]
+    if site in points:
+        return points[site]
+    if site in model.hook_dict:
+        block = site.partition(".mlp.")[0]
+        raise InputError(f"{block} is a mixture of experts, so it has no '{site}'. Use {block}.hook_mlp_out.")
+    raise unknown("hook site", site, points)
+
+
+def neuron_sites(model: Model) -> list[str]:
+    """For each block with a dense MLP, the input of its down projection. A mixture of experts has no such site."""
+    sites = (f"blocks.{layer}.mlp.hook_post" for layer in range(model.cfg.n_layers))
+    return [site for site in sites if site in hook_points(model)]
 
 
 @contextmanager
@@ -44,12 +61,17 @@ def attached(model: Model, hooks: Iterable[tuple[str, Hook]]) -> Iterator[None]:
     """Run the block with `hooks` on the model. They outlive `model.reset_hooks()`, but never the block."""
     with ExitStack() as stack:
         for site, hook in hooks:
-            stack.enter_context(hook_point(model, site).register_forward_hook(_as_torch_hook(hook)))
+            stack.enter_context(hook_point(model, site).register_forward_hook(partial(_call, hook)))
         yield
 
 
-def _as_torch_hook(hook: Hook) -> Callable[..., Activation | None]:
-    return lambda _module, _inputs, activation: hook(activation)
+def _call(hook: Hook, point: torch.nn.Module, _inputs: object, activation: Tensor) -> Tensor | None:
+    if (layout := unflattening(point)) is None:
+        return hook(activation)
+    # The model goes on from what the hook saw, so that gradients pass through it.
+    seen = layout.convert(activation)
+    changed = hook(seen)
+    return layout.revert(seen if changed is None else changed)
 
 
 def has_user_hooks(model: Model) -> bool:
@@ -78,9 +100,10 @@ def site_widths(model: Model, sites: Iterable[str]) -> dict[str, int]:
         model(torch.zeros(2, 3, dtype=torch.long, device=device_of(model)))
     for site, seen in shapes.items():
         if len(seen) != 1 or len(seen[0]) != 3 or seen[0][:2] != (2, 3) or site in ("unembed.hook_out", "hook_unembed"):
+            others = ", ".join([PROJECTION, *neuron_sites(model)[:1]])
             raise InputError(
                 f"'{site}' does not hold one vector of neurons per token. "
-                f"Use a site such as {PROJECTION}, blocks.0.hook_resid_post or blocks.0.mlp.hook_post."
+                f"Use a site such as {others} or blocks.0.hook_resid_post."
             )
     return {site: seen[0][-1] for site, seen in shapes.items()}
 
