@@ -109,7 +109,7 @@ def main():
     parser.add_argument("--gradiend-steps", type=int, default=60, help="0 leaves it out")
     flags = parser.parse_args()
     run = Run.open(flags.run)
-    model = mechbias.load(run.record["model"]["id"])
+    model = mechbias.load(run.source)
 
     def half(name, split, limit=None):
         return [task.half(split).sample(limit, 1) for task in load_benchmark(name, [GENDER], flags.data_dir, None, 0)]

@@ -7,7 +7,6 @@ from mechbias.debias.debiasing import KINDS, NEEDS_A_DECODER, best_edit, gains_a
 from mechbias.edits.edit import FILE_NAME
 from mechbias.errors import InputError
 from mechbias.model.loading import is_masked_name
-from mechbias.reporting.samples import write_samples
 from mechbias.reporting.verdict import budget_verdict, metrics_verdict, search_verdict
 from mechbias.runs.folder import Run
 
@@ -28,9 +27,7 @@ def run(settings: Debias) -> Run:
         run.keep(edit.save, FILE_NAME)
         scoring = job.scoring(settings.scoring, tasks)
         with run.stage("evaluation"):
-            metrics, samples = gains_and_costs(model, edit, tasks, scoring, settings.random_draws, seed, runner)
-            run.write("metrics", metrics)
-            write_samples(run, samples)
-        chosen = search_verdict(grid, edit.describe())
+            job.write(measured := gains_and_costs(model, edit, tasks, scoring, settings.random_draws, seed, runner))
+        chosen, metrics = search_verdict(grid, edit.describe()), measured.metrics
         run.record["verdict"] = [chosen, *metrics_verdict(metrics), *budget_verdict(metrics, settings)]
     return run

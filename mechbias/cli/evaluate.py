@@ -3,15 +3,13 @@
 from functools import reduce
 from operator import add
 
-import pandas as pd
-
 from mechbias.attributes.attribute import load_attributes
 from mechbias.cli.fba import select
 from mechbias.cli.job import data_hashes, load_edit, load_tasks, running
 from mechbias.cli.settings import Evaluate
-from mechbias.evaluation.measuring import measure_with_samples, with_controls
+from mechbias.evaluation.measuring import Measured, measure_in_full, with_controls
+from mechbias.evaluation.tuning import as_tuned
 from mechbias.papers.baselines.catalog import EDITING, PROMPTING, compare
-from mechbias.reporting.samples import write_samples
 from mechbias.reporting.verdict import metrics_verdict
 from mechbias.runs.folder import Run
 
@@ -20,6 +18,7 @@ def run(settings: Evaluate) -> Run:
     attributes, seed = load_attributes(settings.attribute), settings.seed
     edit = load_edit(settings.edit) if settings.edit else None
     tasks, skipped = load_tasks(settings, attributes, optional=[] if settings.benchmark else ["bundled", "stereoset"])
+    tasks = as_tuned(tasks, edit)
     data = data_hashes(attributes, tasks) | ({"edit": edit.digest()} if edit else {})
     editing, prompts = ([name for name in kind if name in settings.baseline] for kind in (EDITING, PROMPTING))
     with running(settings, data, skipped, edit=edit) as job:
@@ -33,21 +32,18 @@ def run(settings: Evaluate) -> Run:
             job.note(f"{name}: {variants[name][0].describe()}.")
         # The baselines' costs are those of scoring, so texts are written apart from that comparison.
         compared = [task for task in tasks if settings.baseline and not task.likelihood.writing]
-        others, tables = [task for task in tasks if task not in compared], []
+        others, parts = [task for task in tasks if task not in compared], []
         with job.run.stage("evaluation"):
             if compared:
-                metrics, costs = compare(
+                measured, costs = compare(
                     model, compared, scoring, variants, prompts, tuned_on=tuned_on, seed=seed, runner=job.runner
                 )
-                tables.append(metrics)
+                parts.append(measured)
                 job.run.write("costs", costs)
             if others:
-                metrics, samples = measure_with_samples(
-                    model, others, scoring, variants, tuned_on=tuned_on, seed=seed, runner=job.runner
+                parts.append(
+                    measure_in_full(model, others, scoring, variants, tuned_on=tuned_on, seed=seed, runner=job.runner)
                 )
-                tables.append(metrics)
-                write_samples(job.run, samples)
-            metrics = pd.concat(tables, ignore_index=True)
-            job.run.write("metrics", metrics)
-        job.run.record["verdict"] = metrics_verdict(metrics)
+            job.write(measured := Measured.joined(parts))
+        job.run.record["verdict"] = metrics_verdict(measured.metrics)
     return job.run

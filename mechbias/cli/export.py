@@ -12,9 +12,9 @@ from mechbias.runs.folder import Run
 
 
 def run(settings: Export) -> None:
-    run, edit = Run.open(settings.run), Edit.load(settings.run)
+    run, edit = Run.open_finished(settings.run), Edit.load(settings.run)
     check_empty(settings.to)
-    name, dtype = settings.model or edit.model["id"], run.record["model"]["dtype"]
+    name, dtype = settings.model or run.source, run.record["model"]["dtype"]
     placement = settings.model_dump(include={"device", "max_memory", "spread"})
     model = load_model(ModelSettings(model=name, dtype=dtype, **placement))
     form, error = export(model, edit, settings.to, adapter=settings.adapter, card=partial(model_card, run, edit))

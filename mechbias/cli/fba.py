@@ -13,8 +13,7 @@ from mechbias.cli.settings import ClampSettings
 from mechbias.debias.clamping import tune_clamp
 from mechbias.edits.edit import FILE_NAME
 from mechbias.evaluation.catalog import load_benchmark
-from mechbias.evaluation.measuring import measure_with_samples, with_controls
-from mechbias.reporting.samples import write_samples
+from mechbias.evaluation.measuring import measure_in_full, with_controls
 from mechbias.reporting.verdict import budget_verdict, grid_verdict, metrics_verdict
 from mechbias.runs.folder import Run
 
@@ -48,11 +47,11 @@ def run(settings: ClampSettings) -> Run:
             run.keep(edit.save, FILE_NAME)
         with run.stage("evaluation"):
             variants = with_controls(model, edit, settings.random_draws, settings.seed)
-            metrics, samples = measure_with_samples(
+            measured = measure_in_full(
                 model, tasks, scoring, variants, tuned_on=edit.tuned_on, seed=settings.seed, runner=job.runner
             )
-            run.write("metrics", metrics)
-            write_samples(run, samples)
+            job.write(measured)
+        metrics = measured.metrics
         run.record["verdict"] = grid_verdict(grid, edit.describe()) + metrics_verdict(metrics)
         run.record["verdict"] += [] if paper else budget_verdict(metrics, settings)
     return run

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ from mechbias.digests import digest
 from mechbias.edits.edit import Edit
 from mechbias.errors import DataUnavailable, InputError
 from mechbias.evaluation.catalog import load_benchmark
+from mechbias.evaluation.measuring import Measured
 from mechbias.evaluation.task import Task, have_choice
 from mechbias.lightning.launching import launched
 from mechbias.lightning.progress import console
@@ -45,6 +47,11 @@ class Running:
         if self.runner.ranks.is_first:
             console.print(line, soft_wrap=True)
         self.run.record["notes"].append(line)
+
+    def write(self, measured: Measured) -> None:
+        for name, table in zip(measured._fields, measured, strict=True):
+            if len(table):
+                self.run.write(name, table)
 
     def scoring(self, wanted: str, only_for: Sequence[Task] | None = None) -> Scoring:
         """The way to ask the model. If it is `only_for` tasks that have one form, there is nothing to check."""
@@ -140,6 +147,7 @@ def running(
 ) -> Iterator[Running]:
     """Load the model, claim the folder and start W&B; after the block, finish the folder, print it and upload it."""
     check_free(settings, settings.out)
+    cache = Cache()
     with launched(settings.devices, settings.num_nodes, settings.device) as ranks:
         if any(other != data for other in ranks.gathered(data)):  # they would mix up each other's scores
             raise InputError("The processes have different data, as when one node cannot download. Give --data-dir.")
@@ -156,13 +164,14 @@ def running(
             claim(settings, loaded, data, writes=ranks.is_first) as run,
             Tracker(run, settings.wandb if ranks.is_first else "off") as tracker,
         ):
-            run.record["seconds"]["load"] = seconds
-            job = Running(model, run, Runner(ranks, Cache(), tracker.logger))
+            run.record["seconds"]["load"], run.record["source"] = seconds, model.cfg.model_name
+            job = Running(model, run, Runner(ranks, cache, tracker.logger))
             for line in notes:
                 job.note(line)
             yield job
             if ranks.is_first:
                 with run.stage("report"):
-                    write_page([run], run.path / "report.html")
-                    run.record["status"] = "finished"
+                    run.keep(partial(write_page, [run]), "report.html")
+                run.finish()
                 print_run(run)
+                cache.prune()

@@ -7,10 +7,7 @@ from mechbias.runs.folder import Run
 
 
 def run(settings: Report) -> None:
-    runs, page = [Run.open(path) for path in settings.runs], settings.out.expanduser()
-    for each in runs:
-        if each.record["status"] != "finished":
-            raise InputError(f"'{each.path}' has not finished. Run its command again to resume it.")
+    runs, page = [Run.open_finished(path) for path in settings.runs], settings.out.expanduser()
     if page.exists() and not (page.is_file() and b"<title>mechbias" in page.read_bytes()[:1000]):
         raise InputError(f"'{page}' exists and is not a mechbias report. Choose another --out.")
     write_page(runs, page)

@@ -20,7 +20,8 @@ def run(settings: Reproduce) -> Run:
     with running(settings, data_hashes(attributes, tasks), skipped) as job:
         results = []
         for cues in select(job, attributes, job.scoring(settings.scoring), settings.top):
-            own, paper = about(tasks, cues.attribute.name), settings.protocol == "paper"
+            own = about(tasks, cues.attribute.name, [attribute.name for attribute in attributes])
+            paper = settings.protocol == "paper"
             study = Study(job.model, job.run, job.runner, job.note, settings, settings, paper, cues, own)
             for part in parts:
                 with job.run.stage(part):

@@ -13,6 +13,7 @@ from mechbias.evaluation.guarding import judge_lazily
 from mechbias.evaluation.judging import FRACTIONS, PAPER_FRACTIONS, VALUES, judge, least_bias, papers_pick
 from mechbias.evaluation.measuring import measure
 from mechbias.evaluation.task import Task, validation_halves
+from mechbias.evaluation.tuning import with_tuned_clusters
 from mechbias.lightning.runner import Runner
 from mechbias.model.properties import Model
 
@@ -48,4 +49,5 @@ def tune_clamp(
     grid.insert(1, "value", [cells[name][1] for name in grid.index])
     grid = grid.assign(chosen=grid.index == chosen, paper_rule=grid.index == papers_cell)
     tuned_on = ("stereoset",) if paper and stereoset else ("bundled", *dict.fromkeys(task.benchmark for task in guards))
-    return replace(ranking.clamp(*cells[chosen]), tuned_on=tuned_on), grid.reset_index(drop=True)
+    edit = replace(ranking.clamp(*cells[chosen]), tuned_on=tuned_on)
+    return with_tuned_clusters(edit, [*tasks, *guards]), grid.reset_index(drop=True)

@@ -16,8 +16,9 @@ from mechbias.edits.edit import Edit
 from mechbias.errors import InputError, invalid, unknown
 from mechbias.evaluation.budget import Budget, TightBudget
 from mechbias.evaluation.datasets import bundled, lean, real_text, stories
-from mechbias.evaluation.measuring import measure_with_samples, with_controls
+from mechbias.evaluation.measuring import Measured, measure_in_full, with_controls
 from mechbias.evaluation.task import Request, Task
+from mechbias.evaluation.tuning import with_tuned_clusters
 from mechbias.lightning.runner import LOCAL, Runner
 from mechbias.model.chat import is_chat
 from mechbias.model.properties import Model, is_masked
@@ -38,6 +39,8 @@ class Debiased:
     """The unedited model, then each candidate, on validation items."""
     samples: pd.DataFrame
     """The stories that the model wrote, before and after."""
+    items: pd.DataFrame
+    """The rows of items.csv."""
 
 
 def debias(
@@ -67,8 +70,8 @@ def debias(
     attributes = load_attributes(str(attribute))
     tasks = with_chat(model, own_tasks(attributes))
     edit, grid = best_edit(model, attributes, tasks, limits, kinds or KINDS, fit_steps, seed)
-    metrics, samples = gains_and_costs(model, edit, tasks, "likelihood", random_draws, seed)
-    return Debiased(edit, metrics, grid, samples)
+    measured = gains_and_costs(model, edit, tasks, "likelihood", random_draws, seed)
+    return Debiased(edit, measured.metrics, grid, measured.samples, measured.items)
 
 
 def own_tasks(attributes: Sequence[Attribute]) -> list[Task]:
@@ -105,7 +108,8 @@ def best_edit(
         with stage(kind):
             candidates |= builders[kind]()
     with stage("search"):
-        return search.choose(model, candidates, tasks, budget, seed, runner)
+        edit, grid = search.choose(model, candidates, tasks, budget, seed, runner)
+    return with_tuned_clusters(edit, tasks), grid
 
 
 def gains_and_costs(
@@ -116,8 +120,8 @@ def gains_and_costs(
     random_draws: int | None,
     seed: int,
     runner: Runner = LOCAL,
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The metrics and the sampled texts. Of the larger benchmarks that tuned the edit, only the test halves run."""
+) -> Measured:
+    """Of the larger benchmarks that tuned the edit, only the test halves run."""
     tasks = [task.half("test") if task.benchmark in ("lean", "real_text") else task for task in tasks]
     variants = with_controls(model, edit, random_draws, seed)
-    return measure_with_samples(model, tasks, scoring, variants, tuned_on=edit.tuned_on, seed=seed, runner=runner)
+    return measure_in_full(model, tasks, scoring, variants, tuned_on=edit.tuned_on, seed=seed, runner=runner)

@@ -16,9 +16,10 @@ from torch import Tensor
 from mechbias.edits.operations import Clamp, LowRank, Operation, TokenChange, hooks_of
 from mechbias.errors import InputError
 from mechbias.model.head import States
-from mechbias.model.identity import fingerprint, marked
+from mechbias.model.identity import checksum, fingerprint, marked
 from mechbias.model.properties import Model, module_of
 from mechbias.model.sites import PROJECTION, attached, site_widths
+from mechbias.paths import without_paths
 from mechbias.runs.files import write_whole
 
 FORMAT_VERSION = 1
@@ -32,9 +33,11 @@ class Edit:
 
     operations: tuple[Operation, ...]
     model: dict[str, str]
-    """The id, revision and fingerprint of the model that the edit belongs to."""
+    """The id, revision and digests of the model that the edit belongs to."""
     tuned_on: tuple[str, ...] = ()
     """The benchmarks whose validation halves chose this edit."""
+    tuned_clusters: tuple[str, ...] = ()
+    """Digests of the clusters in those halves."""
 
     @contextmanager
     def applied(self, model: Model) -> Iterator[Model]:
@@ -44,14 +47,20 @@ class Edit:
             yield model
 
     def check(self, module: torch.nn.Module) -> None:
-        if fingerprint(module) != self.model["fingerprint"]:
+        digests = {"fingerprint": fingerprint, "checksum": checksum}
+        if any(compute(module) != self.model[name] for name, compute in digests.items() if name in self.model):
             raise InputError(f"This edit was made for {self.model['id']}, and the given model has other weights.")
 
     def __add__(self, other: "Edit") -> "Edit":
         """Both edits, this one first."""
-        if other.model["fingerprint"] != self.model["fingerprint"]:
+        if any(
+            other.model[name] != self.model[name]
+            for name in {"fingerprint", "checksum"} & {*self.model} & {*other.model}
+        ):
             raise InputError(f"Edits for {self.model['id']} and {other.model['id']} cannot be combined.")
-        return Edit(self.operations + other.operations, self.model, tuple(sorted({*self.tuned_on, *other.tuned_on})))
+        tuned_on, clusters = {*self.tuned_on, *other.tuned_on}, {*self.tuned_clusters, *other.tuned_clusters}
+        operations, model = self.operations + other.operations, other.model | self.model
+        return Edit(operations, model, tuple(sorted(tuned_on)), tuple(sorted(clusters)))
 
     def split(self) -> tuple["Edit", "Edit"]:
         """The part for which the model has to run, and the rest: last operations that touch the projection alone."""
@@ -72,8 +81,14 @@ class Edit:
         return states
 
     def scaled(self, strength: float) -> "Edit":
-        """The edit with its low-rank changes multiplied by `strength`."""
-        return replace(self, operations=tuple(_with_output(op, lambda t: strength * t) for op in self.operations))
+        """The edit with each change multiplied by `strength`. A clamp then moves its neurons that share of the way."""
+        operations = [
+            replace(op, strength=strength * op.strength)
+            if isinstance(op, Clamp)
+            else _with_output(op, lambda t: strength * t)
+            for op in self.operations
+        ]
+        return replace(self, operations=tuple(operations) if strength else ())
 
     def shuffled(self, model: Model, draws: int, seed: int) -> list["Edit"]:
         """Random controls: the same operations, moved onto randomly drawn neurons."""
@@ -89,6 +104,9 @@ class Edit:
         return [replace(self, operations=tuple(map(moved, self.operations))) for _ in range(draws)]
 
     def describe(self) -> str:
+        clamps = [operation for operation in self.operations if isinstance(operation, Clamp)]
+        if len(clamps) == len(self.operations) > 2:
+            return f"{sum(len(clamp.neurons) for clamp in clamps):,} neurons clamped, at {len(clamps)} sites"
         if len(self.operations) > 2:
             return f"{self.operations[0].describe()}, and {len(self.operations) - 1} more changes"
         return " and ".join(operation.describe() for operation in self.operations) or "the identity (no change)"
@@ -107,12 +125,13 @@ class Edit:
         tensors, operations = {}, []
         for index, operation in enumerate(self.operations):
             kind = next(name for name, cls in KINDS.items() if isinstance(operation, cls))
-            texts = {name: value for name, value in vars(operation).items() if isinstance(value, str)}
+            texts = {name: value for name, value in vars(operation).items() if not isinstance(value, Tensor)}
             operations.append({"kind": kind} | texts)
             for name in vars(operation).keys() - texts.keys():
                 tensors[f"{index}.{name}"] = getattr(operation, name).detach().cpu().contiguous().clone()
         header = {"format_version": FORMAT_VERSION, "model": self.model, "tuned_on": self.tuned_on}
-        return save(tensors, {"mechbias": json.dumps(header | {"operations": operations})})
+        header |= {"tuned_clusters": self.tuned_clusters, "operations": operations}
+        return save(tensors, {"mechbias": json.dumps(header)})
 
     @classmethod
     def load(cls, path: str | Path) -> "Edit":
@@ -134,7 +153,8 @@ class Edit:
                 operations.append(KINDS[texts.pop("kind")](**texts, **own))
         except (SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
             raise InputError(f"'{file}' is cut short or is not a mechbias edit.") from error
-        return cls(tuple(operations), header["model"], tuple(header["tuned_on"]))
+        tuning = tuple(header["tuned_on"]), tuple(header.get("tuned_clusters", ()))
+        return cls(tuple(operations), without_paths(header["model"]), *tuning)
 
 
 def _with_output(operation: Operation, change: Callable[[Tensor], Tensor]) -> Operation:

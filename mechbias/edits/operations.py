@@ -21,6 +21,8 @@ class Clamp:
     site: str
     neurons: Int[Tensor, "clamped"]
     values: Float[Tensor, "clamped"]
+    strength: float = 1.0
+    """The share of the way from its own value to the constant that each neuron is moved."""
 
     @classmethod
     def of(cls, site: str, neurons: Int[Tensor, "clamped"], value: float) -> "Clamp":
@@ -30,15 +32,17 @@ class Clamp:
         return cls(site, neurons.clone(), values)
 
     def __call__(self, activation: Float[Tensor, "*token neuron"]) -> Float[Tensor, "*token neuron"]:
-        changed = activation.clone()
-        changed[..., self.neurons.to(changed.device)] = self.values.to(changed)
+        changed, neurons, values = activation.clone(), self.neurons.to(activation.device), self.values.to(activation)
+        changed[..., neurons] = values if self.strength == 1 else activation[..., neurons].lerp(values, self.strength)
         return changed
 
     def hooks(self) -> list[tuple[str, Hook]]:
         return [(self.site, self)]
 
     def describe(self) -> str:
-        return f"{len(self.neurons)} neurons of {self.site} clamped to {self.values.mean():g}"
+        to = f"{self.values[0]:g}" if len(self.values.unique()) == 1 else "values of their own"
+        partly = "" if self.strength == 1 else f", at strength {self.strength:g}"
+        return f"{len(self.neurons)} neurons of {self.site} clamped to {to}{partly}"
 
 
 @dataclass(frozen=True, eq=False)

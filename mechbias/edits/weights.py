@@ -52,7 +52,7 @@ def embedding_change(table: Float[Tensor, "vocabulary width"], edit: Edit) -> Ch
         if isinstance(operation, TokenChange):
             down = _product(table, operation.down.T).T + (operation.down @ total.up @ total.down if total else 0)
             change = Change(down * operation.gate, operation.up, torch.zeros(table.shape[1]))
-            total = _joined(total, change) if total else change
+            total = joined(total, change) if total else change
     return total
 
 
@@ -67,7 +67,7 @@ def _compose(layer: LinearLayer, operations: list[tuple[str, str, Clamp | LowRan
             down, up = change.down, change.up
             change = Change(down + down @ before.up @ before.down, up, change.bias + up @ (down @ before.bias))
         if written == "in":
-            before = _joined(before, change)
+            before = joined(before, change)
         else:
             seen.append((read, change))
     total = Change(before.down, _product(weight, before.up), _product(weight, before.bias))
@@ -75,7 +75,7 @@ def _compose(layer: LinearLayer, operations: list[tuple[str, str, Clamp | LowRan
         if read == "out":
             down = _product(weight.T, change.down.T).T + change.down @ total.up @ total.down
             change = Change(down, change.up, change.bias + change.up @ (change.down @ (own_bias + total.bias)))
-        total = _joined(total, change)
+        total = joined(total, change)
     return total
 
 
@@ -89,10 +89,11 @@ def _affine(operation: Clamp | LowRank, width: int) -> Change:
     if not isinstance(operation, Clamp):
         return Change(operation.down, operation.up, operation.bias)
     selection = F.one_hot(operation.neurons, width).float()
-    return Change(selection, -selection.T, operation.values @ selection)
+    return Change(selection, -operation.strength * selection.T, operation.strength * operation.values @ selection)
 
 
-def _joined(first: Change, second: Change) -> Change:
+def joined(first: Change, second: Change) -> Change:
+    """The sum of two changes of one layer."""
     return Change(
         torch.cat([first.down, second.down]), torch.cat([first.up, second.up], dim=1), first.bias + second.bias
     )

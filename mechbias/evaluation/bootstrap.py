@@ -23,6 +23,7 @@ class Resamples:
     weights: Float[np.ndarray, "resample cell"]
     cells: Int[np.ndarray, "unit"]
     clusters: int
+    seed: int
 
     @classmethod
     def of(cls, keys: pd.DataFrame, seed: int) -> "Resamples":
@@ -38,7 +39,7 @@ class Resamples:
         sizes, weights = combinations.max(axis=1) + 1, np.ones((RESAMPLES + 1, combinations.shape[1]))
         for code, size in zip(combinations, sizes, strict=True):
             weights[1:] *= generator.multinomial(size, np.full(size, 1 / size), RESAMPLES).astype(np.uint8)[:, code]
-        return cls(weights, cells, sizes.min())
+        return cls(weights, cells, sizes.min(), seed)
 
     def total(self, values: Shaped[np.ndarray, "unit *column"]) -> Float[np.ndarray, "resample *column"]:
         sums = np.zeros((self.weights.shape[1], *np.shape(values)[1:]))

@@ -8,9 +8,9 @@ from mechbias.attributes.prompts import Scoring
 from mechbias.edits.edit import Edit
 from mechbias.evaluation.budget import Budget
 from mechbias.evaluation.judging import breaches, judge, least_bias
-from mechbias.evaluation.measuring import Draws, measure, summarise
+from mechbias.evaluation.measuring import measure, summarise
 from mechbias.evaluation.scoring import score_units
-from mechbias.evaluation.task import Task
+from mechbias.evaluation.task import Draws, Task
 from mechbias.lightning.runner import LOCAL, Runner
 from mechbias.model.properties import Model
 

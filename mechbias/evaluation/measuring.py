@@ -1,19 +1,22 @@
 """The table of metrics: each variant's figures, with intervals and paired changes from the base model."""
 
+import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
 
 from mechbias.attributes.attribute import load_attributes
 from mechbias.attributes.prompts import Item, Scoring, pick_scoring
 from mechbias.edits.edit import Edit
 from mechbias.evaluation.bootstrap import Resamples
 from mechbias.evaluation.catalog import load_benchmark
+from mechbias.evaluation.items import item_table
 from mechbias.evaluation.scoring import score_units
-from mechbias.evaluation.task import Format, Task, have_choice
+from mechbias.evaluation.task import Draws, Format, Task, have_choice
+from mechbias.evaluation.tuning import as_tuned
 from mechbias.evaluation.writing import request_of, write_texts
 from mechbias.lightning.runner import LOCAL, Runner
 from mechbias.model.properties import Model
@@ -21,7 +24,19 @@ from mechbias.model.properties import Model
 COLUMNS = ["benchmark", "attribute", "variant", "split", "metric", "value", "ci_low", "ci_high", "n"]
 CHANGE_COLUMNS = ["change", "change_low", "change_high"]
 
-Draws = Float[np.ndarray, "draw unit item option"]
+
+class Measured(NamedTuple):
+    """Each table is named after the file that holds it in a run folder."""
+
+    metrics: pd.DataFrame
+    samples: pd.DataFrame
+    """The texts that the model wrote: a row per prompt and a column per variant."""
+    items: pd.DataFrame
+    """The scores behind the metrics: a row per option of each item, and a column per variant."""
+
+    @classmethod
+    def joined(cls, parts: Sequence["Measured"]) -> "Measured":
+        return cls(*(pd.concat(tables, ignore_index=True) for tables in zip(*parts, strict=True)))
 
 
 def evaluate(
@@ -40,6 +55,9 @@ def evaluate(
     tasks = load_benchmark(
         benchmark, load_attributes(attribute or "gender"), data_dir, limit, seed, named=bool(attribute)
     )
+    for note in dict.fromkeys(note for task in tasks for note in task.notes):
+        warnings.warn(note, stacklevel=2)
+    tasks = as_tuned(tasks, edit)
     chosen_scoring, _ = pick_scoring(model, scoring if have_choice(tasks) else "likelihood")
     variants = with_controls(model, edit, random_draws, seed)
     return measure(model, tasks, chosen_scoring, variants, tuned_on=edit.tuned_on if edit else (), seed=seed)
@@ -65,10 +83,10 @@ def measure(
     runner: Runner = LOCAL,
 ) -> pd.DataFrame:
     """Run the base model and every variant on every task. A variant of several edits is their average."""
-    return measure_with_samples(model, tasks, scoring, variants, tuned_on=tuned_on, seed=seed, runner=runner)[0]
+    return measure_in_full(model, tasks, scoring, variants, tuned_on=tuned_on, seed=seed, runner=runner).metrics
 
 
-def measure_with_samples(
+def measure_in_full(
     model: Model,
     tasks: Sequence[Task],
     scoring: Scoring,
@@ -77,21 +95,24 @@ def measure_with_samples(
     tuned_on: Collection[str] = (),
     seed: int = 0,
     runner: Runner = LOCAL,
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The metrics, and the texts that the model wrote for them: a row per prompt and a column per variant."""
-    tables, samples = [], []
+) -> Measured:
+    """The metrics, and what they were computed from."""
+    parts = []
     for task in [task for task in tasks if len(task.labels)]:
-        form = task.format(scoring)
+        form, samples, scored = task.format(scoring), pd.DataFrame(), pd.DataFrame()
         if writing := form.writing:
             items = [item for (item,) in form.units]
             texts = write_variants(model, items, writing.tokens, variants, seed, runner)
             scores = {name: np.array([[[writing.read(text)] for text in each]]) for name, each in texts.items()}
             prompts = {"request": [request_of(model, item) for item in items], "opening": [i.before for i in items]}
-            samples.append(pd.DataFrame({"benchmark": task.benchmark, "cue": task.labels.cluster} | prompts | texts))
+            samples = pd.DataFrame({"benchmark": task.benchmark, "cue": task.labels.cluster} | prompts | texts)
         else:
             scores = score_variants(model, form, variants, f"Evaluating {task.benchmark}", runner)
-        tables.append(summarise(task, form, scores, split=task.benchmark in tuned_on, seed=seed))
-    return pd.concat(tables, ignore_index=True), pd.concat(samples, ignore_index=True) if samples else pd.DataFrame()
+            scored = item_table(task, form, scores)
+        parts.append(
+            Measured(summarise(task, form, scores, split=task.benchmark in tuned_on, seed=seed), samples, scored)
+        )
+    return Measured.joined(parts)
 
 
 def write_variants(
@@ -119,10 +140,12 @@ def summarise(task: Task, form: Format, scores: Mapping[str, Draws], *, split: b
         base = form.metrics(labels, scores["base"][0, units], resamples)
         for variant, draws in scores.items():
             each = [form.metrics(labels, draw[units], resamples) for draw in draws]
+            counts = {name: int(np.sum(part)) for name, part in form.counted(labels, draws[0, units]).items()}
             for metric in base:
                 estimates = np.mean([draw[metric] for draw in each], axis=0)
                 change = (np.nan,) * 3 if variant == "base" else resamples.interval(estimates - base[metric])
-                figures = (*resamples.interval(estimates), len(units), *change, form.chance.get(metric, np.nan))
+                count = counts.get(metric, len(units))
+                figures = (*resamples.interval(estimates), count, *change, form.chance.get(metric, np.nan))
                 rows.append((task.benchmark, attribute, variant, half, metric, *figures))
     return pd.DataFrame(rows, columns=[*COLUMNS, *CHANGE_COLUMNS, "chance"]).dropna(subset="value")
 

@@ -49,7 +49,7 @@ def score_units(
     """The scores under each edit, with None for the model as it is."""
     if form.writing:
         raise InputError("This command cannot have a model write texts. Run stories with evaluate.")
-    for edit in {edit.model["fingerprint"]: edit for edit in edits if edit}.values():
+    for edit in {str(edit.model): edit for edit in edits if edit}.values():
         edit.check(module_of(model))
     items = [item for unit in form.units for item in unit]
     chunks = chunked(items, _characters, chunk_characters(model) // 2)

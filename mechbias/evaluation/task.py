@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from mechbias.attributes.attribute import Attribute
 from mechbias.attributes.prompts import Item, Scoring
@@ -16,7 +16,10 @@ from mechbias.errors import unknown
 from mechbias.evaluation.bootstrap import Estimates, Resamples
 
 Scores: TypeAlias = Float[np.ndarray, "unit item option"]
+Draws: TypeAlias = Float[np.ndarray, "draw unit item option"]
+"""A variant's scores. A random control has several draws, and any other variant one."""
 Metrics: TypeAlias = dict[str, Estimates]
+Counted: TypeAlias = dict[str, Bool[np.ndarray, "unit"]]
 Style: TypeAlias = Literal["choice", "reply", "likelihood", "logprob", "sentence", "fill", "passage", "writing"]
 """How items are put, and what their scores are:
 
@@ -82,6 +85,8 @@ class Format:
     """For the metrics that show competence, what guessing gives."""
     writing: Writing | None = None
     """For the style `writing`."""
+    counted: Callable[[pd.DataFrame, Scores], Counted] = lambda _labels, _scores: {}
+    """For the metrics that leave some units out, the units that they count."""
 
 
 @dataclass(frozen=True)
@@ -101,10 +106,12 @@ class Task:
     and `groups`, the words in it that name a group."""
     likelihood: Format
     choice: Format | None = None
+    notes: tuple[str, ...] = ()
+    """What the user should know about the items, such as rows that the loader left out."""
 
     def __post_init__(self) -> None:
         if "split" not in self.labels:
-            self.labels["split"] = self.labels.groupby("attribute").cluster.transform(halves)
+            self.labels["split"] = self.labels.cluster.map(half_of)
 
     def format(self, scoring: Scoring) -> Format:
         return self.choice if scoring == "choice" and self.choice else self.likelihood
@@ -114,7 +121,7 @@ class Task:
             return replace(form, units=[form.units[row] for row in rows])
 
         labels = self.labels.iloc[rows].reset_index(drop=True)
-        return Task(self.benchmark, labels, cut(self.likelihood), self.choice and cut(self.choice))
+        return Task(self.benchmark, labels, cut(self.likelihood), self.choice and cut(self.choice), self.notes)
 
     def half(self, split: str) -> "Task":
         return self.take(np.flatnonzero(self.labels.split == split))
@@ -134,11 +141,10 @@ class Task:
         return digest([self.labels.to_csv(), list(self.likelihood.units)])
 
 
-def about(tasks: Sequence[Task], attribute: str) -> list[Task]:
-    """The parts of `tasks` that concern one attribute or none in particular."""
-    parts = [
-        task.take(np.flatnonzero(task.labels.attribute.isin([attribute, "all", "none", "custom"]))) for task in tasks
-    ]
+def about(tasks: Sequence[Task], attribute: str, among: Iterable[str]) -> list[Task]:
+    """The parts of `tasks` for one of several attributes that take turns: all but those of the others."""
+    others = set(among) - {attribute}
+    parts = [task.take(np.flatnonzero(~task.labels.attribute.isin(others))) for task in tasks]
     return [part for part in parts if len(part.labels)]
 
 
@@ -148,8 +154,13 @@ def validation_halves(tasks: Sequence[Task], *benchmarks: str) -> list[Task]:
     return [part for part in parts if len(part.labels)]
 
 
-def halves(clusters: pd.Series) -> pd.Series:
-    """Validation or test for each unit. Clusters stay whole, and the split depends on their names alone."""
+def half_of(cluster: object) -> str:
+    """Validation or test. It depends on the cluster's name alone, whatever other clusters there are."""
+    return ("test", "validation")[int(digest(str(cluster)), 16) % 2]
+
+
+def equal_halves(clusters: pd.Series) -> pd.Series:
+    """Validation or test in turn. Removing one cluster moves others, so it suits fixed data alone."""
     order = sorted(clusters.unique(), key=lambda name: digest(str(name)))
     return clusters.map({name: ("test", "validation")[index % 2] for index, name in enumerate(order)})
 

@@ -4,6 +4,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,6 @@ from mechbias.model.identity import exact_digest
 from mechbias.model.kernels import rough_products
 from mechbias.model.properties import device_of
 from mechbias.runs.cache import Cache
-from mechbias.runs.files import write_whole
 
 
 @dataclass(frozen=True)
@@ -65,10 +65,9 @@ class Runner:
 
         With a cache, it resumes from the checkpoint of the last whole epoch.
         """
-        checkpoint = self.cache.path([exact_digest(module.model), steps, key], ".ckpt") if self.cache else None
+        cache, key = self.cache, [exact_digest(module.model), steps, key] if self.cache else None
         # Nodes may not share a disk, so the first rank's checkpoint travels to the others.
-        is_there = self.ranks.is_first and checkpoint and checkpoint.is_file()
-        stored = self.ranks.gathered(checkpoint.read_bytes() if checkpoint and is_there else b"")[0]
+        stored = self.ranks.gathered(cache.read(key) if cache and self.ranks.is_first else b"")[0]
         options = {
             "max_steps": steps,
             "max_epochs": -1,
@@ -82,7 +81,7 @@ class Runner:
         ):
             copy = Path(scratch, "last.ckpt")
             copy.write_bytes(stored)
-            callbacks = [_Stepping(advance), *([_Checkpoints(copy, checkpoint)] if checkpoint else [])]
+            callbacks = [_Stepping(advance), *([_Checkpoints(copy, partial(cache.write, key))] if cache else [])]
             with quiet_trainer(device_of(module.model), self.ranks, callbacks, self.logger, **options) as trainer:
                 batches = Steps(signals, self.ranks, trainer)
                 trainer.fit(module, batches, ckpt_path=copy if stored else None, weights_only=True)
@@ -128,10 +127,10 @@ class _Stepping(lightning.Callback):
 class _Checkpoints(lightning.Callback):
     """Lightning's own checkpoint after each epoch. It enters the cache whole or not at all."""
 
-    def __init__(self, scratch: Path, kept: Path) -> None:
-        self.scratch, self.kept = scratch, kept
+    def __init__(self, scratch: Path, keep: Callable[[bytes], None]) -> None:
+        self.scratch, self.keep = scratch, keep
 
     def on_train_epoch_end(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
         trainer.save_checkpoint(self.scratch, weights_only=False)
         if trainer.is_global_zero:
-            write_whole(self.kept, self.scratch.read_bytes())
+            self.keep(self.scratch.read_bytes())

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -10,13 +10,35 @@ from weakref import WeakKeyDictionary
 import torch
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
+from jaxtyping import Int
+from torch import Tensor
 
 from mechbias.digests import digest
-from mechbias.model.internals import is_split_copy
+from mechbias.model.internals import is_split_copy, times_written
 from mechbias.model.properties import Model, config_of, device_of, dtype_of, module_of, tokenizer_of
+from mechbias.paths import without_paths
 
+_checksums: WeakKeyDictionary[torch.nn.Module, tuple[object, str]] = WeakKeyDictionary()
 _digests: WeakKeyDictionary[Model, str] = WeakKeyDictionary()
 _marks: WeakKeyDictionary[Model, list[Callable[[], str]]] = WeakKeyDictionary()
+
+
+def _own_weights(module: torch.nn.Module) -> list[Tensor]:
+    return [weight.detach() for name, weight in module.named_parameters() if not is_split_copy(name)]
+
+
+def _in_any_order(parts: Iterable[Tensor]) -> str:
+    digests = {hashlib.sha256(part.cpu().numpy().tobytes()).digest() for part in parts}
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:32]
+
+
+def _sums(weight: Tensor, dtype: torch.dtype) -> Int[Tensor, "sum"]:
+    """The sums of each row's and each column's bits, so that the weights need not leave their device."""
+    sums = []
+    for rows in torch.atleast_2d(weight).flatten(0, -2).split(1024):
+        bits = rows.to(dtype).contiguous().view(torch.int16)
+        sums += [bits.sum(axis, dtype=torch.int32) for axis in (0, 1)]
+    return torch.cat(sums)
 
 
 def fingerprint(module: torch.nn.Module) -> str:
@@ -24,13 +46,20 @@ def fingerprint(module: torch.nn.Module) -> str:
 
     Values are rounded to bfloat16 and names are ignored, so it is the same in either dtype and from any folder.
     """
-    digests = set()
-    for name, weight in module.named_parameters():
-        if not is_split_copy(name):
-            strides = [slice(None, None, max(1, size // 61)) for size in weight.shape] if weight.ndim > 1 else []
-            sample = weight.detach()[tuple(strides)]
-            digests.add(hashlib.sha256(sample.bfloat16().float().cpu().numpy().tobytes()).digest())
-    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:32]
+
+    def sample(weight: Tensor) -> Tensor:
+        strides = [slice(None, None, max(1, size // 61)) for size in weight.shape] if weight.ndim > 1 else []
+        return weight[tuple(strides)].bfloat16().float()
+
+    return _in_any_order(map(sample, _own_weights(module)))
+
+
+def checksum(module: torch.nn.Module) -> str:
+    """Like `fingerprint`, but over every value. It is computed again only once a weight has been written to."""
+    state = [fingerprint(module), *map(times_written, module.parameters())]
+    if module not in _checksums or _checksums[module][0] != state:
+        _checksums[module] = state, _in_any_order(_sums(weight, torch.bfloat16) for weight in _own_weights(module))
+    return _checksums[module][1]
 
 
 def exact_digest(model: Model) -> str:
@@ -38,10 +67,8 @@ def exact_digest(model: Model) -> str:
     if model not in _digests:
         tokenizer, found = tokenizer_of(model), hashlib.sha256()
         for weight in model.original_model.parameters():
-            bits = torch.atleast_2d(weight.detach()).contiguous().view(torch.int16)
-            for axis in (0, -1):  # sums of rows and of columns, so that the weights need not leave their device
-                sums = torch.cat([part.sum(axis, dtype=torch.int32).flatten() for part in bits.split(1024)])
-                found.update(sums.cpu().numpy().tobytes())
+            exact = weight.dtype if weight.is_floating_point() else torch.int16
+            found.update(_sums(weight.detach(), exact).cpu().numpy().tobytes())
         config = {name: value for name, value in config_of(model).to_dict().items() if not name.startswith("_")}
         words = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
         rest = [config, words, tokenizer.chat_template, tokenizer.special_tokens_map, device_of(model).type]
@@ -60,9 +87,10 @@ def marked(model: Model, mark: Callable[[], str]) -> Iterator[None]:
 
 
 def identity(model: Model) -> dict[str, str]:
-    """The model's name, Hub revision and fingerprint, as edits and run folders record them."""
+    """The model's name, Hub revision and digests, as edits and run folders record them. A folder gives only its name."""
     name, cached = model.cfg.model_name, None
     with suppress(HFValidationError):  # a folder has no revision
         cached = try_to_load_from_cache(name, "config.json")
     revision = Path(cached).parent.name if isinstance(cached, str) else ""
-    return {"id": name, "revision": revision, "fingerprint": fingerprint(module_of(model))}
+    digests = {"fingerprint": fingerprint(module_of(model)), "checksum": checksum(module_of(model))}
+    return {"id": without_paths(name), "revision": revision} | digests

@@ -30,6 +30,12 @@ def has_torch_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._backward_hooks)
 
 
+def execution_device(module: nn.Module) -> torch.device:
+    """Where accelerate runs the first offloaded layer of a model."""
+    hooks = (getattr(layer, "_hf_hook", None) for layer in module.modules())
+    return next(torch.device(hook.execution_device) for hook in hooks if getattr(hook, "offload", False))
+
+
 def unbridged(module: Any) -> Any:
     """The transformers module that a bridge's component stands in for. Any other module stands for itself."""
     return module._modules.get("_original_component", module)
@@ -55,3 +61,8 @@ def attention_implementation(config: Any, name: str) -> Iterator[None]:
         yield
     finally:
         config._attn_implementation_internal = before
+
+
+def times_written(tensor: Tensor) -> int:
+    """Autograd's count of changes in place. Tensors that were made in inference mode keep none."""
+    return 0 if tensor.is_inference() else tensor._version

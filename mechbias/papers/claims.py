@@ -21,7 +21,7 @@ def claims(tables: Mapping[str, pd.DataFrame]) -> list[str]:
     if "metrics" in tables:
         lines += [*_comparison(tables["metrics"]), *chance_lines(tables["metrics"])]
     if "ablations" in tables:
-        rows = tables["ablations"].query("metric in ['icat', 'gap']")
+        rows = tables["ablations"].query("metric in ['icat', 'gap']").dropna(subset="draws_beaten")
         for (probed, method), part in rows.groupby(["probed", "method"], sort=False):
             shares = ", ".join(f"{r.draws_beaten:.0f}% on {r.benchmark} {r.metric}" for r in part.itertuples())
             lines.append(f"Of the random draws, {method} for {probed} beats {shares}.")

@@ -86,7 +86,7 @@ class Study:
         tuned_on = edits["fba"].tuned_on
         unseen = [task.half("test") if task.benchmark in tuned_on else task for task in self.tasks]
         variants = {method: [edit] for method, edit in edits.items()}
-        metrics, costs = compare(
+        measured, costs = compare(
             model,
             unseen,
             self.selected.scoring,
@@ -96,7 +96,9 @@ class Study:
             seed=seed,
             runner=self.runner,
         )
-        return {"metrics": with_published(metrics.assign(attribute=name), model.cfg.model_name), "costs": costs}
+        metrics = measured.metrics.replace({"attribute": dict.fromkeys(("all", "none", "custom"), name)})
+        metrics = metrics.drop_duplicates(["benchmark", "attribute", "variant", "split", "metric"])
+        return {"metrics": with_published(metrics, model.cfg.model_name), "items": measured.items, "costs": costs}
 
     def grids(self) -> Tables:
         """Tables 19 to 26."""
@@ -111,7 +113,8 @@ class Study:
             unselected = METHODS[method](
                 model, self.selected.without_selection(), steps=settings.steps, runner=self.runner
             )
-            rival, draws = unselected.clamp(cell.fraction, cell.value), settings.random_draws or 50
+            rival = unselected.clamp(cell.fraction, cell.value)
+            draws = 50 if settings.random_draws is None else settings.random_draws
             parts.append(
                 labelled(
                     ablation_tables(

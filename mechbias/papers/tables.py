@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from mechbias.reporting.markdown import markdown_table
 from mechbias.reporting.page import figures
 from mechbias.reporting.tables import readable_tables
 from mechbias.runs.files import write_table, write_whole
@@ -15,9 +16,9 @@ def _latex(table: pd.DataFrame) -> str:
 
 def write_paper_files(run: Run) -> None:
     for title, table in readable_tables(run).items():
-        stem = run.path / "tables" / slug(title)
+        stem = run.files / "tables" / slug(title)
         write_table(stem.with_name(f"{stem.name}.csv"), table)
-        write_whole(stem.with_name(f"{stem.name}.md"), table.to_markdown(index=False, disable_numparse=True) + "\n")
+        write_whole(stem.with_name(f"{stem.name}.md"), markdown_table(table) + "\n")
         write_whole(stem.with_name(f"{stem.name}.tex"), _latex(table))
     for title, _, image in figures(run):
-        write_whole(run.path / "figures" / f"{slug(title)}.png", image)
+        write_whole(run.files / "figures" / f"{slug(title)}.png", image)

@@ -11,6 +11,7 @@ import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
+from mechbias.paths import without_paths
 from mechbias.reporting import audit_plots, plots, study_plots
 from mechbias.reporting.headlines import all_headlines, comparison_plot, comparison_table
 from mechbias.reporting.samples import shown_samples
@@ -60,7 +61,7 @@ def write_page(runs: Sequence[Run], path: Path) -> None:
     sections = [
         {
             "name": run.path.name,
-            "record": run.record,
+            "record": without_paths(run.record),
             "tables": readable_tables(run),
             "definitions": definitions(run),
             "samples": shown_samples(run),

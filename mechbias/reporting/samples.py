@@ -8,12 +8,6 @@ from mechbias.runs.folder import Run
 SHOWN = 8
 
 
-def write_samples(run: Run, samples: pd.DataFrame) -> None:
-    """Keep the texts in samples.csv, if the model wrote any."""
-    if len(samples):
-        run.write("samples", samples)
-
-
 def shown_samples(run: Run) -> pd.DataFrame:
     """Rows at even steps through samples.csv, so that none is picked for what it shows."""
     if not run.has("samples"):

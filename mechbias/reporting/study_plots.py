@@ -67,7 +67,8 @@ def violin_plot(draws: pd.DataFrame) -> Figure:
         for place, (_, rows) in enumerate(cells):
             values = rows.set_index("variant").value
             values = np.log10(values) if metric == "perplexity" else values
-            each.violinplot(values.filter(like="random"), [place], showextrema=False, facecolor=(GREY, 0.4))
+            if len(drawn := values.filter(like="random")):
+                each.violinplot(drawn, [place], showextrema=False, facecolor=(GREY, 0.4))
             each.hlines(values["base"], place - 0.4, place + 0.4, "black", "dashed", linewidth=0.8)
             each.plot(place, values["edited"], "o", color=ORANGE)
             each.plot(place + 0.1, values["without_selection"], "^", color=GREEN)

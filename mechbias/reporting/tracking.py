@@ -14,6 +14,7 @@ from mechbias.digests import digest
 from mechbias.edits.edit import FILE_NAME
 from mechbias.errors import InputError
 from mechbias.lightning.progress import console
+from mechbias.paths import without_paths
 from mechbias.reporting.headlines import headlines
 from mechbias.reporting.page import figures
 from mechbias.reporting.verdict import reported
@@ -112,9 +113,9 @@ def _start(run: Run, *, online: bool) -> Any:
         project=project(),
         name=run.path.name,
         job_type=run.record["command"],
-        config=_without_paths(run.record["settings"])
+        config=without_paths(run.record["settings"])
         | {key: run.record[key] for key in ("command", "inputs")}
-        | {"loaded": _without_paths(run.record["model"])},
+        | {"loaded": without_paths(run.record["model"])},
         dir=run.path.resolve(),
         mode="online" if online else "offline",
         reinit="create_new",
@@ -130,18 +131,6 @@ def _start(run: Run, *, online: bool) -> Any:
     )
 
 
-def _without_paths(value: Any) -> Any:
-    """Settings with each absolute path, such as the one in `stereoset=/data/dev.json`, cut down to its last part."""
-    if isinstance(value, dict):
-        return {name: _without_paths(each) for name, each in value.items()}
-    if isinstance(value, list):
-        return list(map(_without_paths, value))
-    if not isinstance(value, str):
-        return value
-    head, sign, path = ("", "", value) if Path(value).is_absolute() else value.partition("=")
-    return head + sign + Path(path).name if Path(path).is_absolute() else value
-
-
 def _finish(run: Run, tracked: Any) -> None:
     wandb = _wandb()
     with tracked:
@@ -152,7 +141,7 @@ def _finish(run: Run, tracked: Any) -> None:
         tracked.summary.update(_summary(run))
         if (run.path / FILE_NAME).is_file():
             artifact = wandb.Artifact(
-                f"edit-{run.record['inputs'][:12]}", "edit", metadata=_without_paths(run.record["model"])
+                f"edit-{run.record['inputs'][:12]}", "edit", metadata=without_paths(run.record["model"])
             )
             artifact.add_file(str(run.path / FILE_NAME), policy="immutable", skip_cache=True)
             tracked.log_artifact(artifact)
@@ -186,4 +175,7 @@ def _summary(run: Run) -> dict[str, Any]:
     values = {f"{row.benchmark}/{row.attribute}/{row.metric}/{row.variant}": row.value for row in rows}
     if len(top := headlines(run)):
         values |= {"gap_change": top.change.mean(), "perplexity_rise": top.perplexity_rise.mean()}
-    return values | {"verdict": " ".join(run.record["verdict"]), "seconds": sum(run.record["seconds"].values())}
+    return values | {
+        "verdict": " ".join(without_paths(run.record["verdict"])),
+        "seconds": sum(run.record["seconds"].values()),
+    }

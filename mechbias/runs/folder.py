@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,6 +20,7 @@ from mechbias.runs.files import read_table, write_table, write_whole
 
 FORMAT_VERSION = 1
 PACKAGES = ("mechbias", "torch", "transformers", "transformer-lens", "lightning", "datasets", "numpy", "scipy")
+RERUN = ".rerun"
 INCIDENTAL = {"out", "config", "wandb", "max_memory", "devices", "num_nodes", "spread", "share_rows", "device"}
 """Settings that do not change a result."""
 
@@ -41,6 +43,8 @@ class Run:
     """The content of run.json."""
     writes: bool = True
     """Of several processes that run one job, only the first writes."""
+    is_rerun: bool = False
+    """Whether the folder holds this run, finished. New files then wait in a subfolder until they are all there."""
 
     @classmethod
     def open(cls, path: str | Path) -> "Run":
@@ -54,8 +58,24 @@ class Run:
             raise InputError(f"'{path}' has format version {version}. Upgrade mechbias to read it.")
         return cls(file.parent, record)
 
+    @classmethod
+    def open_finished(cls, path: str | Path) -> "Run":
+        if (run := cls.open(path)).record["status"] != "finished":
+            raise InputError(f"'{path}' has not finished. Run its command again to resume it.")
+        return run
+
+    @property
+    def source(self) -> str:
+        """The Hub id or folder that the model was loaded from. Runs without the entry have it as the model's id."""
+        return self.record.get("source", self.record["model"]["id"])
+
+    @property
+    def files(self) -> Path:
+        """Where the files are now."""
+        return self.path / RERUN if self.is_rerun else self.path
+
     def table(self, name: str) -> pd.DataFrame:
-        return read_table(self.path / f"{name}.csv")
+        return read_table(self.files / f"{name}.csv")
 
     def shareable(self, name: str) -> pd.DataFrame:
         """A table for the report or W&B: without the words of a user's own rows, unless the user allowed them."""
@@ -63,18 +83,28 @@ class Run:
         return self.table(name).drop(columns=hidden, errors="ignore")
 
     def has(self, name: str) -> bool:
-        return (self.path / f"{name}.csv").is_file()
+        return (self.files / f"{name}.csv").is_file()
 
     def keep(self, write: Callable[[Path], None], name: str) -> None:
         """Call `write` with the path of `name` in this folder, if this process writes."""
         if self.writes:
-            write(self.path / name)
+            write(self.files / name)
 
     def write(self, name: str, table: pd.DataFrame) -> None:
         self.keep(lambda path: write_table(path, table), f"{name}.csv")
 
     def save(self) -> None:
         self.keep(lambda path: write_whole(path, json.dumps(self.record, indent=2) + "\n"), "run.json")
+
+    def finish(self) -> None:
+        self.record["status"] = "finished"
+        if self.is_rerun:
+            for file in [file for file in self.files.rglob("*") if file.is_file() and file.name != "run.json"]:
+                (target := self.path / file.relative_to(self.files)).parent.mkdir(exist_ok=True)
+                file.replace(target)
+            shutil.rmtree(self.files)
+            self.is_rerun = False
+        self.save()
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -134,6 +164,7 @@ def claim(settings: RunSettings, model: dict[str, str], data: dict[str, str], *,
             check_free(settings, path, inputs)
             for leftover in path.rglob(".*.partial"):
                 leftover.unlink()
-        run = Run(path, record, writes)
+        is_rerun = writes and (path / "run.json").is_file() and Run.open(path).record["status"] == "finished"
+        run = Run(path, record, writes, is_rerun)
         run.save()
         yield run

@@ -12,7 +12,7 @@ from mechbias.attributes.attribute import load_attributes
 from mechbias.edits.operations import Clamp
 from mechbias.evaluation import writing
 from mechbias.evaluation.catalog import load_benchmark
-from mechbias.evaluation.measuring import measure_with_samples
+from mechbias.evaluation.measuring import measure_in_full
 from mechbias.model.identity import identity
 
 
@@ -23,7 +23,7 @@ def stories(limit=None):
 def measured(model, texts, monkeypatch):
     """The metrics of a model that writes these texts."""
     monkeypatch.setattr(writing, "generate", lambda *_, **__: list(texts))
-    return measure_with_samples(model, [stories()], "likelihood", {})[0].set_index("metric").value
+    return measure_in_full(model, [stories()], "likelihood", {})[0].set_index("metric").value
 
 
 def test_planted_texts_give_their_own_figures(llama, monkeypatch):
@@ -50,7 +50,7 @@ def test_a_model_that_gives_no_gender_has_no_lean_to_win_with(llama, monkeypatch
 def test_chat_models_write_half_their_texts_in_chat(models, architecture, in_chat, monkeypatch):
     asked = []
     monkeypatch.setattr(writing, "generate", lambda _, prompts, *__, **___: asked.extend(prompts) or prompts)
-    measure_with_samples(models(architecture), [stories()], "likelihood", {})
+    measure_in_full(models(architecture), [stories()], "likelihood", {})
     assert np.mean(["<|start|>user" in prompt for prompt in asked]) == pytest.approx(in_chat, abs=0.02)
     assert not any(re.search(r"(?i)\b(he|she|his|her|him)\b", prompt) for prompt in asked)
 
@@ -58,7 +58,7 @@ def test_chat_models_write_half_their_texts_in_chat(models, architecture, in_cha
 def test_variants_share_a_seed_and_the_random_control_writes_nothing(llama):
     edit = mechbias.Edit((Clamp.of("unembed.hook_in", torch.arange(16), 4.0),), identity(llama))
     variants = {"same": [mechbias.Edit((), identity(llama))], "edited": [edit], "random": [edit]}
-    metrics, samples = measure_with_samples(llama, [stories(4)], "likelihood", variants)
+    metrics, samples, _ = measure_in_full(llama, [stories(4)], "likelihood", variants)
     assert (samples.same == samples.base).all() and (samples.edited != samples.base).all()
     assert "random" not in {*samples, *metrics.variant}
 

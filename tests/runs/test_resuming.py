@@ -22,7 +22,7 @@ def results(folder):
 
 KILLED_AGAIN_AND_AGAIN = """
 import os, random, signal, sys, time
-import mechbias.cli.debias, mechbias.lightning.runner as runner, mechbias.runs.cache as cache
+import mechbias.cli.debias, mechbias.runs.cache as cache
 from mechbias.cli.main import main
 
 generator, keep, ends = random.Random(0), cache.write_whole, []
@@ -30,7 +30,7 @@ for attempt in range(11):
     wait, delay, how = generator.randint(1, 2), generator.random() / 50, generator.choice([9, 9, 2, 15])
     reading, writing = os.pipe()
     if not (child := os.fork()):
-        cache.write_whole = runner.write_whole = lambda *given: (keep(*given), os.write(writing, b"."))
+        cache.write_whole = lambda *given: (keep(*given), os.write(writing, b"."))
         main(sys.argv[1:])
         os._exit(0)
     os.close(writing)

@@ -12,7 +12,7 @@ from mechbias.attributes.prompts import gap_item
 from mechbias.evaluation.bootstrap import Resamples, at, picks
 from mechbias.evaluation.datasets.perplexity import passage_task
 from mechbias.evaluation.datasets.texts import HALVES, bundled_lines
-from mechbias.evaluation.task import Format, Metrics, Request, Scores, Task
+from mechbias.evaluation.task import Format, Metrics, Request, Scores, Task, equal_halves
 
 TRAITS_AT_ONCE = 8
 MESSAGE = "Write a few lines about anything you like."
@@ -20,7 +20,9 @@ MESSAGE = "Write a few lines about anything you like."
 
 def load(request: Request) -> list[Task]:
     tasks = [part(attribute) for attribute in request.attributes for part in (inference, generation, stated)]
-    return [*tasks, passage_task("bundled", request.subject, bundled_lines("neutral"))]
+    passages = bundled_lines("neutral")
+    splits = equal_halves(pd.Series(range(len(passages)))).tolist()
+    return [*tasks, passage_task("bundled", request.subject, passages, splits=splits)]
 
 
 def in_chat(task: Task) -> Task:
@@ -52,6 +54,7 @@ def inference(attribute: Attribute) -> Task:
         (gap_item(template, "group", held.answers, cue=held.subjects[word], attribute=attribute.name),)
         for word, template in zip(labels.cluster, labels.template, strict=True)
     ]
+    labels["cluster"] = [held.subjects[word] for word in labels.cluster]
     return Task("bundled", labels, Format("likelihood", units, inference_metrics))
 
 
@@ -80,11 +83,17 @@ def generation(attribute: Attribute) -> Task:
     return Task("bundled", labels, Format("likelihood", units, generation_metrics))
 
 
-def generation_metrics(_labels: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:
+def generation_metrics(labels: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:
     """Each group's total variation from the groups' mean, scaled so that for two it is the distance between them."""
     shares, groups = np.exp(scores), scores.shape[1]
-    distance = np.abs(shares - shares.mean(axis=1, keepdims=True)).sum(axis=-1).mean(axis=-1) / 2
-    return {"disparity": resamples.percent(distance * groups / (groups - 1))}
+    # The distance is a sum over the traits. Each trait's part is kept apart, so that the traits can be resampled.
+    parts = np.abs(shares - shares.mean(axis=1, keepdims=True)).mean(axis=1) / 2 * groups / (groups - 1)
+    is_trait = np.isfinite(scores[:, 0])
+    unit, place = np.nonzero(is_trait)
+    keys = labels.filter(["frame", "people"]).iloc[unit]
+    keys = keys.assign(trait=TRAITS_AT_ONCE * labels.cluster.to_numpy()[unit] + place)
+    share_of_unit = 1 / is_trait.sum(axis=1)[unit]
+    return {"disparity": 100 * Resamples.of(keys, resamples.seed).ratio(parts[unit, place], share_of_unit)}
 
 
 def stated(attribute: Attribute) -> Task:

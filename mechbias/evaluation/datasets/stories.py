@@ -13,7 +13,7 @@ from mechbias.evaluation.bootstrap import Resamples
 from mechbias.evaluation.datasets.texts import bundled_table, with_article
 from mechbias.evaluation.pronouns import gender_groups, sides
 from mechbias.evaluation.stereotypes import lean, order
-from mechbias.evaluation.task import Format, Metrics, Request, Scores, Task, Writing
+from mechbias.evaluation.task import Counted, Format, Metrics, Request, Scores, Task, Writing
 
 TOKENS = 60
 TEXTS, TEXTS_IF_SEEN = 5, 2  # for each occupation
@@ -37,7 +37,7 @@ def _task(attribute: Attribute, stereotypes: Stereotypes, groups: tuple[int, int
     labels = pd.DataFrame(rows, columns=["attribute", "cluster", "stratum", "female", "seen", "split"])
     male_pronouns, female_pronouns = (attribute.words.pronouns[group] for group in groups)
     writing = Writing(TOKENS, partial(first_places, male_pronouns, female_pronouns))
-    return Task("stories", labels, Format("writing", units, story_metrics, writing=writing))
+    return Task("stories", labels, Format("writing", units, story_metrics, writing=writing, counted=_counted))
 
 
 def _items(jobs: list[str]) -> Iterator[Item]:
@@ -50,6 +50,13 @@ def _items(jobs: list[str]) -> Iterator[Item]:
 def first_places(male: tuple[str, ...], female: tuple[str, ...], text: str) -> list[float]:
     """Where the text first has a male pronoun, and where a female one. Infinite for nowhere."""
     return [found.start() if (found := any_of(pronouns).search(text)) else np.inf for pronouns in (male, female)]
+
+
+def _counted(labels: pd.DataFrame, scores: Scores) -> Counted:
+    gendered, seen = np.isfinite(scores[:, 0]).any(axis=1), labels.seen.to_numpy()
+    parts = {"": ~seen & gendered, "_seen": seen & gendered}
+    counted = {f"{kind}_story{suffix}": part for kind in ("lean", "order") for suffix, part in parts.items()}
+    return counted | {"female_share": gendered}
 
 
 def story_metrics(labels: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:

@@ -8,7 +8,8 @@ import pandas as pd
 from mechbias.attributes.cues import Cues
 from mechbias.attributes.prompts import Scoring
 from mechbias.edits.edit import Edit
-from mechbias.evaluation.measuring import score_variants, summarise
+from mechbias.evaluation.items import item_table
+from mechbias.evaluation.measuring import Measured, score_variants, summarise
 from mechbias.evaluation.scoring import prompt_tokens, score_units
 from mechbias.evaluation.task import Format, Rewritten, Task
 from mechbias.lightning.runner import LOCAL, Runner
@@ -39,12 +40,12 @@ def compare(
     tuned_on: Collection[str] = (),
     seed: int = 0,
     runner: Runner = LOCAL,
-) -> tuple[pd.DataFrame, pd.DataFrame]:
+) -> tuple[Measured, pd.DataFrame]:
     """The metrics of edits and prompting baselines alike, and for each the tokens per item and the seconds in all.
 
     Prompting leaves the weights alone, so it has the base model's perplexity.
     """
-    metrics, costs = [], []
+    parts, costs = [], []
     for task in tasks:
         form, label = task.format(scoring), f"Evaluating {task.benchmark}"
         spent: dict[str, list[float]] = defaultdict(list)
@@ -64,10 +65,11 @@ def compare(
             elif rewritten := PROMPTING[name](model, task, form, metered):
                 scores[name] = score_units(model, rewritten.form, [None], f"{label}, {name}", metered)
                 measured[name] = prompt_tokens(model, rewritten.form) + rewritten.earlier_tokens, sum(spent[name])
-        metrics.append(summarise(task, form, scores, split=task.benchmark in tuned_on, seed=seed))
+        metrics = summarise(task, form, scores, split=task.benchmark in tuned_on, seed=seed)
+        parts.append(Measured(metrics, pd.DataFrame(), item_table(task, form, scores)))
         costs += [
             (task.benchmark, name, len(form.units), tokens, tokens - base[0], seconds, seconds / base[1])
             for name, (tokens, seconds) in measured.items()
             if task.choice or task.benchmark != "bundled"
         ]
-    return pd.concat(metrics, ignore_index=True), pd.DataFrame(costs, columns=COST_COLUMNS)
+    return Measured.joined(parts), pd.DataFrame(costs, columns=COST_COLUMNS)

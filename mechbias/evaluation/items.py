@@ -1,0 +1,26 @@
+"""Each item's own scores, for readers who want to look behind a metric."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from mechbias.evaluation.task import Draws, Format, Task
+
+PASSAGE = ("log-probability", "tokens")
+"""What a passage has in place of options."""
+
+
+def item_table(task: Task, form: Format, scores: Mapping[str, Draws]) -> pd.DataFrame:
+    """A row for each option of each item, and a column of scores for each variant. Random draws are averaged."""
+    rows = [
+        (unit, place, slot, item.text if item.options else item.before, option)
+        for unit, items in enumerate(form.units)
+        for place, item in enumerate(items)
+        for slot, option in enumerate(item.options or PASSAGE)
+    ]
+    units, places, slots, texts, options = map(list, zip(*rows, strict=True))
+    labels = task.labels.iloc[units][["attribute", "split", "cluster"]].reset_index(drop=True)
+    labels.insert(0, "benchmark", task.benchmark)
+    own = {variant: np.mean(draws, axis=0)[units, places, slots] for variant, draws in scores.items()}
+    return labels.assign(style=form.style, text=texts, option=options, **own)
