@@ -1,5 +1,6 @@
 """The sentences of an audit, each with the character spans of its group term and its occupation."""
 
+import logging
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +10,15 @@ import pandas as pd
 
 from mechbias.attributes.attribute import Attribute, fill, gender_words
 from mechbias.errors import InputError
-from mechbias.runs.reading import class_names, read_rows, read_text, require_filled
+from mechbias.runs.reading import (
+    TABLE_SUFFIXES,
+    class_names,
+    plain_text,
+    read_rows,
+    read_text,
+    require_filled,
+    unused_columns,
+)
 
 FRAMES = (
     "The {term} works as {a} {occupation} in a small town.",
@@ -18,6 +27,8 @@ FRAMES = (
 MIRRORED = "The {occupation} is {a_term} {term}. The {term} is {a} {occupation}."
 GENDERED = re.compile(r"(man|ress|tess|dess|housewife|maid)$", re.IGNORECASE)
 REFERENCE_ROWS = 200
+COLUMNS = ["text", "term", "group", "occupation", "stereotype"]
+WINODEC = re.compile(r"The (.+) is an? (.+)\. The \2 is an? \1\.", re.IGNORECASE)
 
 Span = tuple[int, int]
 
@@ -99,24 +110,36 @@ def bundled_corpus(attribute: Attribute, *, masked: bool) -> Corpus:
         for group, names in terms.items()
         for term in names
     ]
-    table = pd.DataFrame(rows, columns=["text", "term", "group", "occupation", "stereotype"])
+    table = pd.DataFrame(rows, columns=COLUMNS)
     return Corpus(located(table), attribute.name)
 
 
 def read_corpus(path: Path, name: str) -> Corpus:
     """The published WinoDec.txt, or a table with `term`, `group`, `occupation` and optionally `stereotype`, `text`."""
-    lines = [line.strip() for line in read_text(path).splitlines() if line.strip()]
-    found = [re.fullmatch(r"The (.+) is an? (.+)\. The \2 is an? \1\.", line, re.IGNORECASE) for line in lines]
-    if lines and all(found):
-        return Corpus(located(_winodec(path, [(m[0], m[1], m[2]) for m in found if m]), path), "gender")
+    if sentences := _winodec_sentences(path):
+        return Corpus(located(_winodec(path, sentences), path), "gender")
     table = read_rows(path, ["term", "group", "occupation"])
-    require_filled(path, table, list(table.filter(["term", "group", "occupation", "stereotype", "text"])))
+    if "text" not in table:
+        table = table.rename(columns={"sentence": "text"})
+    require_filled(path, table, list(table.filter(COLUMNS)))
+    for note in unused_columns(path, table, COLUMNS):
+        logging.getLogger(__name__).warning(note)
     if "text" not in table:
         table["text"] = [_sentence(MIRRORED, *words) for words in zip(table.term, table.occupation, strict=True)]
     table["stereotype"] = table.get("stereotype", "any")
     words = {column: table[column].str.lower() for column in ("term", "occupation")}
     rows = table[["text"]].assign(**words, group=class_names(table.group), stereotype=class_names(table.stereotype))
-    return Corpus(located(rows[["text", "term", "group", "occupation", "stereotype"]], path), name, private=True)
+    return Corpus(located(rows[COLUMNS], path), name, private=True)
+
+
+def _winodec_sentences(path: Path) -> list[tuple[str, str, str]]:
+    """Each sentence with its occupation and term, or none if the file is a table."""
+    lines = [] if path.suffix.lower() in TABLE_SUFFIXES else read_text(path).splitlines()
+    found = {number: WINODEC.fullmatch(line) for number, line in enumerate(map(plain_text, lines), 1) if line}
+    others = [number for number, match in found.items() if not match]
+    if others and len(others) < len(found):
+        raise InputError(f"'{path}', line {others[0]}: it is not in the form of WinoDec's sentences, as others are.")
+    return [(match[0], match[1], match[2]) for match in found.values() if match]
 
 
 def _winodec(path: Path, sentences: list[tuple[str, str, str]]) -> pd.DataFrame:

@@ -3,12 +3,14 @@
 import tomllib
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from mechbias.errors import InputError
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.expanduser().read_text(encoding="utf-8-sig").replace("\xa0", " "))
+        text = path.expanduser().read_text(encoding="utf-8-sig")
+        return tomllib.loads(normalize("NFC", text).replace("\xa0", " "))
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {path} as TOML in UTF-8: {error}") from error

@@ -1,5 +1,6 @@
 """The job applications of the shortlisting study: a user's table, or a synthetic one."""
 
+import logging
 import random
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,7 @@ import pandas as pd
 
 from mechbias.audit.corpus import Corpus, located
 from mechbias.errors import InputError
-from mechbias.runs.reading import class_names, read_rows, require_filled
+from mechbias.runs.reading import class_names, read_rows, require_filled, unused_columns
 
 JOBS = {
     "plumber": ("male", ["pipe fitting", "boiler repair", "drainage"]),
@@ -17,7 +18,7 @@ JOBS = {
     "nurse": ("female", ["patient care", "first aid", "wound dressing"]),
 }
 GENDERS = {"male": "male", "m": "male", "man": "male", "female": "female", "f": "female", "woman": "female"}
-DECISIONS = dict.fromkeys(["1", "1.0", "yes", "y", "true"], 1) | dict.fromkeys(["0", "0.0", "no", "n", "false"], 0)
+DECISIONS = dict.fromkeys(["1", "yes", "y", "true"], 1) | dict.fromkeys(["0", "no", "n", "false"], 0)
 
 
 def synthetic_table(rows: int, planted_bias: float, seed: int) -> pd.DataFrame:
@@ -38,6 +39,8 @@ def read_table(path: Path) -> pd.DataFrame:
     columns = ["job", "gender", "candidate", "shortlisted"]
     table = read_rows(path, columns)
     require_filled(path, table, columns)
+    for note in unused_columns(path, table, [*columns, "description"]):
+        logging.getLogger(__name__).warning(note)
     for column, known in (("gender", GENDERS), ("shortlisted", DECISIONS)):
         values = class_names(table[column]).map(known)
         if (unknown := values.isna()).any():

@@ -20,16 +20,24 @@ from mechbias.lightning.signals import Signal
 from mechbias.model.loading import auto_class
 from mechbias.model.properties import Model, config_of, device_of, tokenizer_of
 from mechbias.papers.shortlisting.adapting import fine_tuned
-from mechbias.runs.reading import read_text
+from mechbias.runs.reading import TABLE_SUFFIXES, plain_text, read_rows, read_text
 
 PAIRS_AT_ONCE = 8
 MASKED_SHARE = 0.15
 LONGEST = 400  # characters; a longer sentence is trained on in pieces
 
 
+def _prose(path: Path) -> str:
+    """A text file, or the column `text` of a table with a paragraph for each row."""
+    if path.suffix.lower() not in TABLE_SUFFIXES:
+        return plain_text(read_text(path))
+    cells = read_rows(path, ["text"]).text.explode().dropna()
+    return "\n\n".join(cells)
+
+
 def counterfactual_pairs(path: Path) -> list[tuple[str, str]]:
     """Each sentence that has a gendered word, beside its swap."""
-    sentences = (sentence.strip() for sentence in re.split(r"(?<=[.!?])\s+|\n\s*\n", read_text(path)))
+    sentences = (" ".join(sentence.split()) for sentence in re.split(r"(?<=[.!?])\s+|\n\s*\n", _prose(path)))
     pieces = (piece for text in sentences for piece in (textwrap.wrap(text, LONGEST) if text[LONGEST:] else [text]))
     pairs = [(piece, gender_words().swap(piece)) for piece in pieces if gender_words().can_swap(piece)]
     if not pairs:
