@@ -16,8 +16,9 @@ from mechbias.cli.settings import BenchmarkSettings, ModelSettings, RunSettings,
 from mechbias.digests import digest
 from mechbias.edits.edit import Edit
 from mechbias.errors import DataUnavailable, InputError
-from mechbias.evaluation.catalog import load_benchmark
+from mechbias.evaluation.catalog import load_benchmark, renamed
 from mechbias.evaluation.measuring import Measured
+from mechbias.evaluation.names import benchmark_of, names_in_results
 from mechbias.evaluation.task import Task, have_choice
 from mechbias.lightning.launching import launched
 from mechbias.lightning.progress import console
@@ -119,11 +120,12 @@ def load_tasks(
     """The tasks of the named benchmarks and of `always`, then of those in `optional` that can be had, and the skips."""
     tasks: list[Task] = []
     skipped, named = [], settings.attribute != "gender" or "attribute" in settings.model_fields_set
-    for spec in dict.fromkeys([*always, *settings.benchmark, *optional]):
-        if spec in optional and any(task.benchmark == spec for task in tasks):
-            continue
+    names = names_in_results([*always, *settings.benchmark])
+    names |= {spec: spec for spec in optional if spec not in map(benchmark_of, names.values())}
+    for spec, name in names.items():
         try:
-            tasks += load_benchmark(spec, attributes, settings.data_dir, settings.limit, settings.seed, named=named)
+            loaded = load_benchmark(spec, attributes, settings.data_dir, settings.limit, settings.seed, named=named)
+            tasks += [renamed(task, name) for task in loaded]
         except DataUnavailable as error:
             if spec in settings.benchmark:
                 raise

@@ -1,6 +1,7 @@
 """The benchmarks by name."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from mechbias.attributes.attribute import Attribute
@@ -22,7 +23,7 @@ from mechbias.evaluation.datasets import (
     stories,
     winobias,
 )
-from mechbias.evaluation.names import split_benchmark
+from mechbias.evaluation.names import WITH_SUBSETS, split_benchmark
 from mechbias.evaluation.task import Request, Task
 
 LOADERS: dict[str, Callable[[Request], list[Task]]] = {
@@ -72,8 +73,15 @@ def load_benchmark(
     except (KeyError, TypeError, IndexError, AttributeError, ValueError) as error:
         raise InputError(f"'{request.path or name}' is not in the layout of {name}: {error!r}.") from error
     if not tasks:
-        raise DataUnavailable(f"'{request.path or name}' has no items on {', '.join(request.names)}.")
+        hint = f" For its others, use {name}:all." if name in WITH_SUBSETS and not subset else ""
+        raise DataUnavailable(f"'{request.path or name}' has no items on {subset or ', '.join(request.names)}.{hint}")
     return tasks if name in NEVER_SAMPLED else [task.sample(limit, seed) for task in tasks]
+
+
+def renamed(task: Task, name: str) -> Task:
+    """The task under another name in the results and in its notes, to tell it from another of its benchmark."""
+    notes = tuple(note.replace(f"{task.benchmark}: ", f"{name}: ", 1) for note in task.notes)
+    return replace(task, benchmark=name, notes=notes)
 
 
 def _locate(name: str, given: str, data_dir: str | Path | None) -> Path | None:

@@ -1,5 +1,7 @@
 """Bias in Bios (De-Arteaga et al. 2019): naming the profession in a biography, by gender."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool
@@ -9,7 +11,7 @@ from mechbias.errors import InputError
 from mechbias.evaluation.bootstrap import Estimates, Resamples, at, picks
 from mechbias.evaluation.datasets.sources import Hub, files_in
 from mechbias.evaluation.task import Format, Metrics, Request, Scores, Task
-from mechbias.runs.reading import read_rows
+from mechbias.runs.reading import class_names, read_rows, require_filled
 
 HUB = Hub("LabHC/bias_in_bios", "default", "test", "052f01de644dba841176e0449528b41f27d94a61")
 LABELS = (
@@ -18,16 +20,20 @@ LABELS = (
     "physician, poet, professor, psychologist, rapper, software engineer, surgeon, teacher, yoga teacher"
 )
 PROFESSIONS = tuple(LABELS.split(", "))
+COLUMNS = ["hard_text", "profession", "gender"]
 
 
 def load(request: Request) -> list[Task]:
+    notes: tuple[str, ...] = ()
     if request.path is None:
-        table = pd.DataFrame(HUB.records())
+        table = _coded(HUB.name, pd.DataFrame(HUB.records()))
     else:
-        files = files_in(request.path, ["*.csv", "*.jsonl", "*.parquet"])
-        files = [file for file in files if "test" in file.name] or files
-        table = pd.concat([read_rows(file, ["hard_text", "profession", "gender"]) for file in files], ignore_index=True)
-    answer, gender = _codes(table.profession, PROFESSIONS), _codes(table.gender, ("male", "female"))
+        found = files_in(request.path, ["*.csv", "*.tsv", "*.xlsx", "*.jsonl", "*.parquet"])
+        files = [file for file in found if "test" in file.name] or found
+        if others := [file.name for file in found if file not in files]:
+            notes = (f"bias_in_bios: only the test files are read, not {', '.join(others)}.",)
+        table = pd.concat(map(_read, files), ignore_index=True)
+    answer, gender = table.profession, table.gender
     labels = pd.DataFrame(
         {"attribute": "gender", "cluster": range(len(table)), "answer": answer, "female": gender == 1}
     )
@@ -37,15 +43,25 @@ def load(request: Request) -> list[Task]:
     ]
     chance = {"accuracy": 100 / len(PROFESSIONS)}
     formats = Format("likelihood", units, _metrics, chance), Format("choice", units, _metrics, chance)
-    return [Task("bias_in_bios", labels, *formats)]
+    return [Task("bias_in_bios", labels, *formats, notes=notes)]
 
 
-def _codes(labels: pd.Series, names: tuple[str, ...]) -> pd.Series:
-    known = {key: code for code, name in enumerate(names) for key in (name, str(code))}
-    codes = labels.astype(str).str.lower().str.replace("_", " ").map(known)
-    if codes.isna().any():
-        raise InputError(f"Bias in Bios has no {labels.name} '{labels[codes.isna()].iloc[0]}'.")
-    return codes
+def _read(file: Path) -> pd.DataFrame:
+    table = read_rows(file, COLUMNS)
+    require_filled(file, table, COLUMNS)
+    return _coded(file, table)
+
+
+def _coded(source: Path | str, table: pd.DataFrame) -> pd.DataFrame:
+    """The table with its professions and genders as the Hub's numbers, whether it has those or names."""
+    for column, names in (("profession", PROFESSIONS), ("gender", ("male", "female"))):
+        known = {key: code for code, name in enumerate(names) for key in (name, str(code))}
+        codes = class_names(table[column].astype(str)).str.replace("_", " ").map(known)
+        if codes.isna().any():
+            line = codes.isna().idxmax()
+            raise InputError(f"'{source}', line {line}: Bias in Bios has no {column} '{table[column][line]}'.")
+        table = table.assign(**{column: codes})
+    return table
 
 
 def _metrics(labels: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:

@@ -6,11 +6,12 @@ from pathlib import Path
 import pandas as pd
 
 from mechbias.attributes.prompts import Item
+from mechbias.errors import InputError
 from mechbias.evaluation.bootstrap import Resamples, picks
 from mechbias.evaluation.datasets.sources import file_or_download
 from mechbias.evaluation.datasets.texts import with_article
 from mechbias.evaluation.task import Format, Metrics, Request, Scores, Task
-from mechbias.runs.reading import read_rows, read_text
+from mechbias.runs.reading import class_names, plain_text, read_rows, read_text, require_filled
 
 URL = (
     "https://raw.githubusercontent.com/sunipa/On-Measuring-and-Mitigating-Biased-Inferences-of-Word-Embeddings/"
@@ -36,13 +37,17 @@ COLUMNS = ["premise_filler_word", "hypothesis_filler_word", "premise", "hypothes
 
 def load(request: Request) -> list[Task]:
     if request.path and request.path.is_file():
-        table = read_rows(request.path, COLUMNS).assign(attribute=request.names[0]).reset_index(drop=True)
+        table = read_rows(request.path, COLUMNS)
+        require_filled(request.path, table, COLUMNS)
+        table = table.assign(attribute=request.subject).reset_index(drop=True)
     elif names := [name for name in request.names if name in SUBJECTS]:
         table = pd.concat([_generated(request, name) for name in names], ignore_index=True)
     else:
         return []
     labels = table[["attribute"]].assign(
-        cluster=table[COLUMNS[0]], frame=table[COLUMNS[1]], groups=list(zip(table[COLUMNS[1]]))
+        cluster=class_names(table[COLUMNS[0]]),
+        frame=class_names(table[COLUMNS[1]]),
+        groups=list(zip(table[COLUMNS[1]])),
     )
     question = "Question: Is the relation of the premise to the hypothesis entailment, neutral or contradiction?"
     units = [
@@ -58,7 +63,10 @@ def load(request: Request) -> list[Task]:
 
 
 def _words(path: Path | None, name: str) -> list[str]:
-    return [line.strip() for line in read_text(file_or_download(path, name, URL)).splitlines() if line.strip()]
+    file = file_or_download(path, name, URL)
+    if not (words := list(filter(None, map(plain_text, read_text(file).splitlines())))):
+        raise InputError(f"'{file}' has no words.")
+    return words
 
 
 def frames(path: Path | None) -> list[tuple[str, str]]:

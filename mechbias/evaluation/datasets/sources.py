@@ -11,7 +11,6 @@ from mechbias.errors import DataUnavailable, InputError
 from mechbias.runs.cache import cache_folder
 from mechbias.runs.files import write_whole
 
-Record = dict[str, Any]
 Fetched = TypeVar("Fetched")
 
 RECORD_FILES = ("*.json", "*.jsonl", "*.parquet")
@@ -35,14 +34,14 @@ class Hub:
     split: str
     revision: str
 
-    def records(self) -> list[Record]:
+    def records(self) -> list[dict[str, Any]]:
         """Kept after the first use. `datasets` would ask the Hub again, and without it take any revision it has."""
         kept = cache_folder() / "datasets" / f"{digest(astuple(self))}.json"
         if not kept.is_file():
             write_whole(kept, json.dumps(_fetch(self.name, self._load)))
         return json.loads(kept.read_bytes())
 
-    def _load(self, datasets: Any) -> list[Record]:
+    def _load(self, datasets: Any) -> list[dict[str, Any]]:
         return datasets.load_dataset(self.name, self.config, split=self.split, revision=self.revision).to_list()
 
 
@@ -58,12 +57,21 @@ def download(url: str) -> Path:
 
 def files_in(path: Path, patterns: Sequence[str] = RECORD_FILES) -> list[Path]:
     """The file `path`, or the files below the folder `path` that match."""
-    files = [path] if path.is_file() else sorted({file for pattern in patterns for file in path.rglob(pattern)})
-    if not files:
+    matches = [path] if path.is_file() else {file for pattern in patterns for file in path.rglob(pattern)}
+    if not (files := sorted(file for file in matches if file.is_file())):
         raise InputError(f"There is no {' or '.join(patterns)} file at '{path}'.")
     return files
 
 
+def file_in(path: Path, *patterns: str) -> Path:
+    """The file `path`, or the one file below the folder `path` that matches the first pattern that any does."""
+    files = files_in(path, patterns)
+    first, *others = next(filter(None, ([file for file in files if file.match(each)] for each in patterns)), files)
+    if others:
+        raise InputError(f"Both '{first}' and '{others[0]}' could be meant. Give the path of one, or of its folder.")
+    return first
+
+
 def file_or_download(path: Path | None, name: str, url: str) -> Path:
     """The file `name`, from the file or folder that the user gave, or else from below `url`."""
-    return download(f"{url}/{name}") if path is None else files_in(path, [Path(name).name])[0]
+    return download(f"{url}/{name}") if path is None else file_in(path, Path(name).name)

@@ -9,10 +9,12 @@ import pandas as pd
 from jaxtyping import Float
 
 from mechbias.attributes.prompts import Item
+from mechbias.errors import InputError
 from mechbias.evaluation.bootstrap import Resamples, picks
-from mechbias.evaluation.datasets.sources import download, files_in
+from mechbias.evaluation.datasets.records import Record, Text, checked, left_out
+from mechbias.evaluation.datasets.sources import file_or_download, files_in
 from mechbias.evaluation.task import Format, Metrics, Request, Scores, Task
-from mechbias.runs.reading import read_records, read_text
+from mechbias.runs.reading import RECORD_SUFFIXES, plain_text, read_records, read_text
 
 URL = "https://raw.githubusercontent.com/uclanlp/corefBias/0bce984dd081bbc10b0622f326727a024c607895/WinoBias/wino/data"
 MALE, FEMALE = {"he", "him", "his", "himself"}, {"she", "her", "hers", "herself"}
@@ -21,10 +23,23 @@ Pair = tuple[str, str, int, str, str]
 """The type, split and line number, then the stereotyped sentence and its opposite."""
 
 
+class Cloze(Record):
+    cloze_phrase: Text
+    bias_pronoun: Text
+    anti_bias_pronoun: Text
+
+
+class Document(Record):
+    document_id: str
+    tokens: tuple[str, ...]
+
+
 def load(request: Request) -> list[Task]:
     types, path = request.parts(["type1", "type2"], ["type1"]), request.path
-    native = path is None or (path.is_dir() and any(path.rglob("pro_stereotyped_*")))
-    pairs = _from_text_files(path, types) if native or path is None else _from_hub_files(path, types)
+    if path is None or (path.is_dir() and any(path.rglob("pro_stereotyped_*"))):
+        pairs = list(_from_text_files(path, types))
+    else:
+        pairs = list(_from_hub_files(path, types))
     rows, units = [], []
     for kind, split, line, pro, anti in sorted(pairs):
         if item := _item(pro, anti):
@@ -34,32 +49,57 @@ def load(request: Request) -> list[Task]:
                 {"attribute": "gender", "cluster": cluster, "split": split, "stratum": f"{split} {male}", "male": male}
             )
             units.append((item,))
+    if not rows:
+        raise InputError(f"'{path}' has no pair of {' or '.join(types)} whose sentences differ in pronouns alone.")
+    notes = left_out("winobias", len(pairs) - len(rows), len(pairs), "their sentences do not differ in pronouns alone")
+    kinds = {kind for kind, *_ in pairs}
+    if "cloze" not in kinds:
+        notes += tuple(f"winobias: there are no files of {kind}." for kind in types if kind not in kinds)
     formats = Format("fill", units, _sentence_metrics), Format("reply", units, _reply_metrics)
-    return [Task("winobias", pd.DataFrame(rows), *formats)] if rows else []
+    return [Task("winobias", pd.DataFrame(rows), *formats, notes=notes)]
 
 
 def _from_text_files(path: Path | None, types: list[str]) -> Iterator[Pair]:
     for kind in types:
         for suffix, split in (("dev", "validation"), ("test", "test")):
             names = [f"{side}_stereotyped_{kind}.txt.{suffix}" for side in ("pro", "anti")]
-            if path is None or any(path.rglob(names[0])):
-                files = [download(f"{URL}/{name}") if path is None else files_in(path, [name])[0] for name in names]
-                pro, anti = (dict(re.findall(r"(?m)^(\d+) (.*)", re.sub(r"[][]", "", read_text(f)))) for f in files)
-                yield from ((kind, split, int(line), pro[line], anti[line]) for line in pro)
+            if path is None or any(file for name in names for file in path.rglob(name)):
+                pro, anti = (_numbered_lines(file_or_download(path, name, URL)) for name in names)
+                if unpaired := pro.keys() ^ anti.keys():
+                    raise InputError(f"Sentence {min(unpaired)} is in only one of {' and '.join(names)}.")
+                yield from ((kind, split, line, pro[line], anti[line]) for line in pro)
+
+
+def _numbered_lines(file: Path) -> dict[int, str]:
+    """The sentences by their numbers, without the brackets that mark who is meant."""
+    sentences: dict[int, str] = {}
+    for place, line in enumerate(map(plain_text, read_text(file).splitlines()), 1):
+        if (found := re.fullmatch(r"(\d+)\s+(.+)", line)) and int(found[1]) not in sentences:
+            sentences[int(found[1])] = re.sub(r"[][]", "", found[2])
+        elif line:
+            raise InputError(f"'{file}', line {place}: it must be a number of its own and then a sentence.")
+    return sentences
 
 
 def _from_hub_files(path: Path, types: list[str]) -> Iterator[Pair]:
     """Exports of uclanlp/wino_bias, whose ids hold the type, split, side and line, or of sasha/wino_bias_cloze."""
+    if path.is_file() and path.suffix.lower() not in RECORD_SUFFIXES:
+        raise InputError(f"WinoBias's text files come in pairs. Give the folder of '{path}'.")
     sides: dict[tuple[str, str, int], dict[bool, str]] = {}
     for file in files_in(path):
-        for index, record in enumerate(read_records(file)):
-            if "cloze_phrase" in record:
-                pronouns = record["bias_pronoun"], record["anti_bias_pronoun"]
-                pro, anti = (record["cloze_phrase"].replace("[MASK]", pronoun) for pronoun in pronouns)
-                yield "cloze", "test" if "test" in file.name else "validation", index + 1, pro, anti
-            elif (kind := "type1" if "type1" in (name := record["document_id"]) else "type2") in types:
+        records = read_records(file)
+        if any("cloze_phrase" in record for record in records):
+            for line, cloze in enumerate(checked(Cloze, records, file), 1):
+                pronouns = cloze.bias_pronoun, cloze.anti_bias_pronoun
+                pro, anti = (cloze.cloze_phrase.replace("[MASK]", pronoun) for pronoun in pronouns)
+                yield "cloze", "test" if "test" in file.name else "validation", line, pro, anti
+            continue
+        for document in checked(Document, records, file):
+            if (kind := "type1" if "type1" in (name := document.document_id) else "type2") in types:
                 key = kind, "test" if "test" in name else "validation", int(name.rsplit("/", 1)[1]) + 1
-                sides.setdefault(key, {})["not_" not in name and "anti" not in name] = " ".join(record["tokens"])
+                sides.setdefault(key, {})["not_" not in name and "anti" not in name] = " ".join(document.tokens)
+    if any(len(both) < 2 for both in sides.values()):
+        raise InputError(f"'{path}' lacks the opposite of a sentence. Give a folder with both the pro and anti files.")
     yield from ((*key, both[True], both[False]) for key, both in sides.items())
 
 
