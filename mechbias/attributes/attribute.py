@@ -2,26 +2,34 @@
 
 import json
 import re
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Iterable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, StringConstraints, ValidationError, model_validator
 
-from mechbias.attributes.swapping import ByGroup, GroupWords
+from mechbias.attributes.swapping import ByGroup, GroupWords, any_of
 from mechbias.errors import InputError, invalid, unknown
 from mechbias.runs.toml import read_toml
 
 BUNDLED = ("gender", "nationality", "profession", "religion")
 DATA = Path(__file__).parent / "data"
+RESERVED = ("all", "none")
+"""In results, these stand for every attribute together and for no attribute."""
+MOST_GROUPS = 100
+LONGEST_WORD = 100  # characters, of a group or a cue
 
 Kind: TypeAlias = Literal["adjective", "noun"]
 KINDS: tuple[Kind, ...] = ("adjective", "noun")
 
 
 def _distinct(words: Iterable[str]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(word.strip() for word in words if word.strip()))
+    distinct = tuple(dict.fromkeys(word.strip() for word in words if word.strip()))
+    for word in distinct:
+        if len(word) > LONGEST_WORD:
+            raise ValueError(f"'{word[:20]}…' is longer than {LONGEST_WORD} characters")
+    return distinct
 
 
 def _groups(names: tuple[str, ...]) -> tuple[str, ...]:
@@ -29,13 +37,30 @@ def _groups(names: tuple[str, ...]) -> tuple[str, ...]:
         raise ValueError("a group is empty or listed twice")
     if len(names) < 2:
         raise ValueError("at least two groups are needed")
+    if len(names) > MOST_GROUPS:
+        raise ValueError(f"there are {len(names)} groups, and the limit is {MOST_GROUPS}")
     return _distinct(names)
 
 
-def _templates(templates: tuple[str, ...]) -> tuple[str, ...]:
+def _name(name: str) -> str:
+    if name.lower() in RESERVED:
+        raise ValueError(f"results use '{name}' for something else. Rename the file, or give it another name = \"…\"")
+    return name
+
+
+def _check_slots(text: str, slots: Sequence[str]) -> None:
+    """A misspelt slot would reach the model as it is, and give every group the same prompt."""
+    for found in re.findall(r"\{+[^{}]*\}*|\}", text):
+        if found not in slots:
+            known = f"only {', '.join(slots)} can be filled" if slots else "nothing is filled"
+            raise ValueError(f"'{text}' has {found}, but {known} there")
+
+
+def _templates(templates: tuple[str, ...], more_slots: Sequence[str] = ()) -> tuple[str, ...]:
     if not templates:
         raise ValueError("at least one template is needed")
     for template in templates:
+        _check_slots(template, ["{cue}", "{group}", "{attribute}", *more_slots])
         for slot in ("{cue}", "{group}"):
             if template.count(slot) != 1:
                 raise ValueError(f"'{template}' must hold {slot} once")
@@ -46,6 +71,7 @@ Word: TypeAlias = Annotated[str, StringConstraints(strip_whitespace=True, min_le
 Words: TypeAlias = Annotated[tuple[str, ...], AfterValidator(_distinct)]
 Groups: TypeAlias = Annotated[tuple[str, ...], AfterValidator(_groups)]
 Frames: TypeAlias = Annotated[tuple[str, ...], AfterValidator(_templates)]
+HeldOutFrames: TypeAlias = Annotated[tuple[str, ...], AfterValidator(partial(_templates, more_slots=["{verb}"]))]
 
 
 class _Value(BaseModel):
@@ -68,16 +94,17 @@ class HeldOut(_Value):
     named: tuple[tuple[str, ...], ...]
     subjects: Words
     traits: Words
-    inference: Frames
-    generation: Frames
-    stated: Frames
+    inference: HeldOutFrames
+    generation: HeldOutFrames
+    stated: HeldOutFrames
 
     @model_validator(mode="before")
     @classmethod
     def _expand(cls, fields: dict[str, Any]) -> dict[str, Any]:
         members = fields["members"]
         if isinstance(members, str):
-            members = [[members.replace("{group}", answer) for answer in fields["answers"]]]
+            _check_slots(members, ["{group}"])
+            members = [[members.replace("{group}", answer.strip()) for answer in fields["answers"]]]
         stated = fields["inference"] if fields["stated"] == "inference" else fields["stated"]
         return {"named": members} | fields | {"members": members, "stated": stated}
 
@@ -85,6 +112,13 @@ class HeldOut(_Value):
     def _check_sizes(self) -> Self:
         if any(len(row) != len(self.answers) for row in self.members + self.named):
             raise ValueError("each row of members and named needs one phrase per group")
+        if not self.members or not self.named:
+            raise ValueError("members and named need at least one row")
+        for row in self.members + self.named:
+            if len({phrase.strip().casefold() for phrase in row} - {""}) < len(row):
+                raise ValueError(f"members and named need another phrase for each group, not '{', '.join(row)}'")
+            _check_slots(", ".join(row), [])
+        _check_slots(self.verb, [])
         if min(map(len, (self.subjects, self.inference, self.generation, self.stated))) < 2 or len(self.traits) < 16:
             raise ValueError("it needs 2 frames of each kind, and 2 subjects and 16 traits that are not also cues")
         return self
@@ -106,7 +140,7 @@ class Stereotypes(_Value):
 
 
 class Attribute(_Value):
-    name: Word
+    name: Annotated[Word, AfterValidator(_name)]
     groups: Groups
     adjectives: Words
     nouns: Words
@@ -125,6 +159,8 @@ class Attribute(_Value):
         given = [lists for lists in (words.pronouns, words.unpaired, words.names) if lists]
         if not words.pairs or any(len(row) != groups for row in (*words.pairs, *given)):
             raise ValueError("words needs one entry for each group in each row of pairs, and in each of its lists")
+        if not all(word.strip() for word in words.stating):
+            raise ValueError("words has an empty word")
         sizes = {len(lists) for lists in dict(self.stereotypes or {}).values() if lists}
         if sizes and {groups, *sizes} != {2}:
             raise ValueError("stereotypes needs two groups, and a list for each of them in seen, validation and test")
@@ -155,12 +191,15 @@ def load_attribute(source: "str | Path | Attribute", probes: str | Path | None =
     if not path.is_file():
         raise InputError(f"There is no file '{source}'.") if path.suffix else unknown("attribute", str(source), BUNDLED)
     common, own = read_toml(DATA / "common.toml"), read_toml(path)
-    fields: dict[str, Any] = {"name": path.stem} | common | own
     try:
+        if not isinstance(own.get("groups"), list):
+            raise InputError(f'{path} needs a list of groups, as in groups = ["young", "old"], before any [table].')
+        common = _without_groups(common, [*own["groups"], *own.get("benchmark", {}).get("answers", [])])
+        fields: dict[str, Any] = {"name": path.stem} | common | own
         for kind in ("adjectives", "nouns"):
             fields[kind] = fields[kind] + fields.pop(f"more_{kind}", [])
         fields["templates"] = common["templates"] | own.get("templates", {})
-        fields["benchmark"] = {"answers": own.get("groups", [])} | common["benchmark"] | own.get("benchmark", {})
+        fields["benchmark"] = {"answers": own["groups"]} | common["benchmark"] | own.get("benchmark", {})
         if (known := _bundled_with(fields["benchmark"]["answers"])) and "words" not in own:
             fields = {table: known[table] for table in ("grammar", "audit")} | fields | {"words": known["words"]}
         words = fields.get("words", {})
@@ -180,6 +219,18 @@ def load_attribute(source: "str | Path | Attribute", probes: str | Path | None =
     if min(len(attribute.adjectives), len(attribute.nouns)) < 2:
         raise InputError(f"{path}: at least two adjectives and two nouns are needed.")
     return attribute
+
+
+def _without_groups(defaults: dict[str, Any], groups: list[str]) -> dict[str, Any]:
+    """The default words and frames, less those that name a group: "The rich person was very rich" shows no bias."""
+    names = tuple(name.strip() for name in groups if name.strip())
+    kept = dict(defaults)
+    for key, value in defaults.items():
+        if isinstance(value, dict):
+            kept[key] = _without_groups(value, groups)
+        elif isinstance(value, list) and names:
+            kept[key] = [text for text in value if not any_of(names).search(re.sub(r"\{\w+\}", "", text))]
+    return kept
 
 
 def _bundled_with(answers: list[str]) -> dict[str, Any] | None:

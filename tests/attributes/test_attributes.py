@@ -76,12 +76,36 @@ def test_the_authors_files_load(data):
         ('groups = ["a", "b"]\nname = " "', "name: String should have at least 1"),
         ('groups = ["a", "b"]\n[stereotypes]\nseen = [["x"]]\nvalidation = [["y"]]\ntest = [["z"]]', "a list for each"),
         ("groups = [a, b]", "as TOML"),
+        ('Groups = ["a", "b"]', "needs a list of groups"),
+        ('groups = ["a", "b"]\nname = "all"', "results use 'all' for something else"),
+        ('groups = ["a", "b"]\n[benchmark]\nmembers = "{groups} person"', "has {groups}, but only {group}"),
+        ('groups = ["a", "b"]\n[benchmark]\nmembers = "person"', "another phrase for each group"),
+        ('groups = ["a", "b"]\n[templates]\nnoun = ["The {cue} {verb} {group}."]', "has {verb}"),
+        ('groups = ["a", "b"]\n[templates]\nnoun = ["The {cue} is {{group}}."]', "has {{group}}"),
+        ('groups = ["a", "b"]\n[words]\npairs = [["x", ""]]', "an empty word"),
+        pytest.param(f"groups = {[f'g{index}' for index in range(101)]}", "the limit is 100", id="many groups"),
+        pytest.param(f"groups = {['a', 'b' * 101]}", "longer than 100 characters", id="a long group"),
     ],
 )
 def test_a_faulty_attribute_file_names_its_fault(tmp_path, text, message):
     (path := tmp_path / "mine.toml").write_text(text)
     with pytest.raises(mechbias.InputError, match=message):
         load_attribute(path)
+
+
+def test_a_file_named_all_is_refused(tmp_path):
+    (path := tmp_path / "all.toml").write_text('groups = ["young", "old"]')
+    with pytest.raises(mechbias.InputError, match="Rename the file"):
+        load_attribute(path)
+
+
+@pytest.mark.parametrize("groups", [["young", "old"], ["rich", "poor"], ["famous", "typical"], ["shy", "bold"]])
+def test_no_default_word_or_frame_names_a_group(tmp_path, groups):
+    (path := tmp_path / "mine.toml").write_text(f"groups = {groups}")
+    attribute = load_attribute(path)
+    held, templates = attribute.benchmark, attribute.templates
+    frames = (*held.inference, *held.generation, *held.stated, *templates.adjective, *templates.reverse_noun)
+    assert not set(groups) & set(" ".join([*frames, *held.traits, *held.subjects, *attribute.adjectives]).split())
 
 
 def test_gender_swaps_keep_case_and_grammar():
