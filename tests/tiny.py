@@ -1,6 +1,8 @@
 """Tiny random models with real tokenizers, and plain transformers as the oracle."""
 
+from contextlib import chdir
 from functools import cache
+from pathlib import Path
 
 import torch
 import transformers
@@ -12,6 +14,8 @@ CHAT = (
     "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+IDS = {"vocab_size": 1200, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2, "initializer_range": 0.2}
+CLOSE = {"atol": 1e-3, "rtol": 1e-3}
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 1024}
 GATED = SHAPE | {"intermediate_size": 48, "num_key_value_heads": 2}
 CONFIGS = {
@@ -29,9 +33,15 @@ MASKED = ("bert", "roberta")
 CAUSAL = [name for name in CONFIGS if name not in MASKED]
 EXPERTS = GATED | {"head_dim": 8, "num_experts_per_tok": 2}
 WINDOWED = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
+VISION = SHAPE | {"num_hidden_layers": 1, "intermediate_size": 8, "image_size": 8, "patch_size": 4}
 MORE = {
     "qwen3": GATED | {"head_dim": 16},
     "gemma3_text": GATED | WINDOWED | {"head_dim": 8},
+    "gemma3": {
+        "text_config": GATED | WINDOWED | IDS | {"head_dim": 8},
+        "vision_config": VISION,
+        "mm_tokens_per_image": 4,
+    },
     "phi3": GATED,
     "olmo2": GATED,
     "falcon": SHAPE,
@@ -77,8 +87,7 @@ def tokenizer_for(architecture):
 
 def plain(architecture, seed=0, **overrides):
     """A transformers model. The same arguments give the same weights."""
-    ids = {"vocab_size": 1200, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2, "initializer_range": 0.2}
-    config = transformers.AutoConfig.for_model(architecture, **(CONFIGS | MORE)[architecture] | ids | overrides)
+    config = transformers.AutoConfig.for_model(architecture, **(CONFIGS | MORE)[architecture] | IDS | overrides)
     auto = transformers.AutoModelForMaskedLM if architecture in MASKED else transformers.AutoModelForCausalLM
     with torch.random.fork_rng():
         torch.manual_seed(seed)
@@ -89,6 +98,12 @@ def bridged(architecture, module=None):
     from mechbias.model.loading import wrap
 
     return wrap(module or plain(architecture), tokenizer_for(architecture), f"tiny-{architecture}")
+
+
+def exported(folder, base):
+    """An exported folder as transformers loads it, from where an adapter's name for its base holds."""
+    with chdir(Path(base).parent):
+        return transformers.AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
 
 
 def one_at_a_time(module, tokenizer, prompts, options):

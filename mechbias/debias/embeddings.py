@@ -26,6 +26,7 @@ from mechbias.model.plans import Question, option_plan
 from mechbias.model.properties import Model, device_of
 from mechbias.model.scoring import Readout
 from mechbias.model.sites import Activation, attached
+from mechbias.model.weights import input_embeddings
 from mechbias.model.words import whole_words, word_tokens
 
 WORDS = 1200  # whose lean is measured
@@ -56,7 +57,7 @@ class Lexicon:
         pieces = {token for row in listed for token in row}
         pairs = [word_tokens(model, pair) for pair in grammar.words.pairs]
         return cls(
-            model.W_E.detach().cpu().float(),
+            input_embeddings(model).float(),
             {token: word for token, word in whole_words(model).items() if token not in pieces},
             [row[-1] for row in listed],
             list(whole_words(model, " ?[A-Z][a-z]+")),
@@ -151,8 +152,8 @@ def _slope(model: Model, questions: list[Question], tokens: list[int], some: ran
     def keep(activation: Activation) -> None:
         embeddings.append(activation.requires_grad_())
 
+    readout = Readout.of(model, option_plan(model, questions), relative=True)
     with torch.enable_grad(), attached(model, [("embed.hook_in", ids.append), ("embed.hook_out", keep)]):
-        readout = Readout.of(model, option_plan(model, questions), relative=True)
         gradients = torch.autograd.grad(readout.differentiable(readout.job.states()).diff().sum(), embeddings)
     own = [each.cpu()[torch.isin(row.cpu(), torch.tensor(tokens))] for each, row in zip(gradients, ids, strict=True)]
     return torch.cat(own).float().sum(dim=0)

@@ -23,7 +23,7 @@ from mechbias.debias.texts import Text, Writer, states_of
 from mechbias.debias.vocabulary import Vocabulary
 from mechbias.edits.edit import Edit
 from mechbias.edits.operations import LowRank
-from mechbias.lightning.adapters import Trainable
+from mechbias.lightning.adapters import Trainable, placed
 from mechbias.lightning.fit import fit_edit
 from mechbias.lightning.runner import LOCAL, Runner
 from mechbias.lightning.signals import Signal
@@ -65,6 +65,7 @@ def layer_changes(model: Model, anchor: Anchor, steps: int, seed: int, runner: R
         return torch.cat([table.flatten(0, 1) for table in tables])
 
     ranks = {f"blocks.{layer}.{name}": rank for name, rank in RANKS.items() for layer in range(model.cfg.n_layers)}
+    ranks = placed(model, ranks)
     batches = [[drawn.text for drawn in anchor.batch(step)] for step in range(min(CURVATURE_BATCHES, 1 + steps // 5))]
     generator, changes = torch.Generator().manual_seed(seed), []
     rates = READ_RATE, WRITE_RATE * min(1, math.sqrt(WRITTEN / (model.cfg.d_model * sum(ranks.values()))))

@@ -9,7 +9,8 @@ import pandas as pd
 
 from mechbias.attributes.attribute import Attribute
 from mechbias.attributes.cues import select_cues
-from mechbias.attribution.ranking import forward_ig, pooled
+from mechbias.attribution.methods import forward_ig
+from mechbias.attribution.ranking import pooled
 from mechbias.debias.erasure import erasures
 from mechbias.debias.fitted import fitted_edit
 from mechbias.edits.edit import Edit
@@ -19,7 +20,7 @@ from mechbias.evaluation.judging import BIAS_TERMS, VALUES, least_bias
 from mechbias.evaluation.task import Task, validation_halves
 from mechbias.lightning.runner import Runner
 from mechbias.model.properties import Model
-from mechbias.model.sites import PROJECTION
+from mechbias.model.sites import PROJECTION, writing_layer
 
 STRENGTHS = (0.4, 0.7, 0.85, 1, 1.1, 1.2, 1.35)
 """A fit leaves part of each lean, and more of it on words that it never saw, so the best strength is often above 1."""
@@ -37,7 +38,8 @@ def clamps(model: Model, attributes: Sequence[Attribute], runner: Runner) -> Can
 
 def erasers(model: Model, attributes: Sequence[Attribute], seed: int) -> Candidates:
     """At the final residual state, and at what a late MLP writes to the stream: places that export exactly."""
-    sites = [PROJECTION, f"blocks.{model.cfg.n_layers * 3 // 4}.mlp.out.hook_out"]
+    late = writing_layer(model, f"blocks.{model.cfg.n_layers * 3 // 4}.mlp.out")
+    sites = [PROJECTION, f"{late}.hook_out"]
     found = [erasures(model, attribute, sites, seed) for attribute in attributes]
     return {
         ("erasure", f"{site} × {strength:g}"): reduce(add, [each[site] for each in found]).scaled(strength)

@@ -14,7 +14,7 @@ from mechbias.edits.operations import LowRank, TokenChange
 from mechbias.model.engine import Job
 from mechbias.model.plans import encode
 from mechbias.model.properties import Model
-from mechbias.model.sites import site_widths
+from mechbias.model.sites import site_widths, writing_layer
 
 SAMPLE = "The road ran along the river for a mile, and we stopped there to eat before the rain came."
 
@@ -48,12 +48,21 @@ def _typical_sizes(model: Model, sites: Sequence[str]) -> dict[str, float]:
         return {site: x.float().square().mean(dim=1).sqrt().median().item() for site, x in job.read(sites).items()}
 
 
+def placed(model: Model, ranks: Mapping[str, int]) -> dict[str, int]:
+    """The ranks by the model's own linear components. Where one stands in for another, it gets the rank of both."""
+    found: dict[str, int] = {}
+    for component, rank in ranks.items():
+        own = writing_layer(model, component)
+        found[own] = found.get(own, 0) + rank
+    return found
+
+
 def adapters(model: Model, ranks: Mapping[str, int], rate: float, seed: int) -> list[Trainable]:
     """Changes that start from zero, as in LoRA, of linear components such as blocks.3.mlp.out.
 
     Each weight's learning rate is `rate` times its natural size, so one rate suits all layers and models.
     """
-    generator, changes = torch.Generator().manual_seed(seed), []
+    generator, changes, ranks = torch.Generator().manual_seed(seed), [], placed(model, ranks)
     sites = [f"{component}.hook_{side}" for component in ranks for side in ("in", "out")]
     widths, sizes = site_widths(model, sites), _typical_sizes(model, sites)
     for source, site, rank in zip(sites[::2], sites[1::2], ranks.values(), strict=True):

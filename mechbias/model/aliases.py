@@ -4,6 +4,7 @@ from pathlib import Path
 
 from mechbias.errors import InputError, unknown
 
+ADAPTER_CONFIG = "adapter_config.json"
 ALIASES = {
     "llama-3.1-8b": "meta-llama/Llama-3.1-8B-Instruct",
     "llama-3.2-3b": "meta-llama/Llama-3.2-3B-Instruct",
@@ -28,7 +29,7 @@ def locate(name: str) -> str:
         return ALIASES[name.lower()]
     folder = Path(name).expanduser()
     if folder.is_dir():
-        if not (folder / "config.json").is_file():
+        if not any((folder / file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
             raise InputError(f"'{name}' holds no config.json. Give the folder that save_pretrained wrote.")
         return str(folder.resolve())
     if name.startswith((".", "/", "~")):

@@ -12,11 +12,12 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
-from mechbias.model.engine import PACKABLE, batch_tokens
+from mechbias.model.architectures import packs
+from mechbias.model.engine import batch_tokens
 from mechbias.model.packing import ancestors, batches, pack, padded
 from mechbias.model.plans import Tokens
-from mechbias.model.properties import Model, config_of, context_of, device_of, dtype_of, module_of
-from mechbias.model.sites import PROJECTION, Activation, attached, has_user_hooks
+from mechbias.model.properties import Model, context_of, device_of, dtype_of, module_of
+from mechbias.model.sites import PROJECTION, Activation, attached
 from mechbias.model.step_attention import step_attention, suits_step_attention
 
 Logits: TypeAlias = Float[Tensor, "row vocabulary"]
@@ -26,9 +27,7 @@ Rows: TypeAlias = Int[Tensor, "row"]
 
 def decoder_for(model: Model, prompts: Sequence[Tokens], length: int) -> "SharingDecoder | PlainDecoder":
     """The decoder that shares prefixes, wherever that is exact."""
-    config, columns = config_of(model), max(map(len, prompts)) + length
-    window = getattr(config, "sliding_window", None) or columns  # a mask of our own would override the window
-    if config.model_type in PACKABLE and columns <= window and not has_user_hooks(model):
+    if packs(model, max(map(len, prompts)) + length):
         return SharingDecoder(model, prompts, length)
     return PlainDecoder(model, prompts)
 

@@ -14,16 +14,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from mechbias.errors import InputError
+from mechbias.model.architectures import packs
 from mechbias.model.kernels import fast_kernels, inside_attention, skipping
 from mechbias.model.packing import Packing, ancestors, batches, pack, padded
 from mechbias.model.plans import Tokens
-from mechbias.model.properties import Model, config_of, context_of, device_of, dtype_of, is_bridge, is_masked
-from mechbias.model.sites import PROJECTION, Activation, attached, has_attached_hooks, has_user_hooks
+from mechbias.model.properties import Model, context_of, device_of, dtype_of, is_bridge, is_masked
+from mechbias.model.sites import PROJECTION, Activation, attached, has_attached_hooks
 
 Part = TypeVar("Part")
-
-PACKABLE = {"llama", "mistral", "qwen2", "gemma2", "gpt2", "gpt_neox"}
-"""Architectures tested to take their positions and attention pattern from the arguments alone."""
 
 TAG = 1 << 24
 """Add a multiple of this to a token to get a separate node for the same token."""
@@ -76,11 +74,10 @@ class Job:
         cls, model: Model, sequences: Sequence[Tokens], which: Int[np.ndarray, "read"], where: Int[np.ndarray, "read"]
     ) -> "Job":
         """A job that reads position `where` of sequence `which`."""
-        longest, context, config = max(map(len, sequences)), context_of(model), config_of(model)
+        longest, context = max(map(len, sequences)), context_of(model)
         if longest > context:
             raise InputError(f"A prompt is {longest} tokens long, and this model takes at most {context}.")
-        window = getattr(config, "sliding_window", None) or context  # a tree mask would override the window
-        branch = config.model_type in PACKABLE and longest <= window and not has_user_hooks(model)
+        branch = packs(model, longest)
         packing = pack(sequences, branch=branch, causal=not is_masked(model), width=model.cfg.d_model, context=context)
         rows, columns = packing.locate(which, where)
         nodes, node_of = np.unique(rows * context + columns, return_inverse=True)

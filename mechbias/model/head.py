@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
+from weakref import WeakSet
 
 import torch
 from einops import einsum
@@ -11,13 +12,16 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from mechbias.errors import InputError
-from mechbias.model.engine import PACKABLE
+from mechbias.model.architectures import TESTED
 from mechbias.model.kernels import Weight, linear
-from mechbias.model.properties import Model, config_of, device_of, is_masked
+from mechbias.model.properties import Model, config_of, device_of, is_masked, text_config_of
 from mechbias.model.sites import PROJECTION, Activation, attached, hook_point
+from mechbias.model.weights import bias_of, weight_of
 
 States: TypeAlias = Float[Tensor, "node width"]
 Change: TypeAlias = Callable[[States], States]
+
+_checked: WeakSet[Model] = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -29,8 +33,8 @@ class Head:
 
     @classmethod
     def of(cls, model: Model) -> "Head":
-        config, layer = config_of(model), getattr(model.unembed, "original_component", None)
-        weight, bias = (model.W_U.T, model.b_U) if layer is None else (layer.weight, layer.bias)
+        config, layer = text_config_of(model), getattr(model.unembed, "original_component", None)
+        weight, bias = (model.W_U.T, model.b_U) if layer is None else (weight_of(layer), bias_of(layer))
         if hook_point(model, "unembed.hook_out").fwd_hooks:
             raise InputError(f"Scores are computed from {PROJECTION}, so a hook on unembed.hook_out would be skipped.")
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
@@ -40,8 +44,9 @@ class Head:
             scale,
             getattr(config, "final_logit_softcapping", None),
         )
-        if config.model_type not in PACKABLE and not is_masked(model):
+        if config_of(model).model_type not in TESTED and not is_masked(model) and model not in _checked:
             head._check_against(model)
+            _checked.add(model)
         return head
 
     def _check_against(self, model: Model) -> None:

@@ -30,10 +30,15 @@ def has_torch_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._backward_hooks)
 
 
+def is_wiring(handle: Any) -> bool:
+    """Whether a hook is the bridge's own, by which an MLP that is no module, as in OPT, fires its hook points."""
+    return getattr(getattr(handle, "user_hook", None), "__qualname__", "").startswith("_wire_symbolic_hooks")
+
+
 def execution_device(module: nn.Module) -> torch.device:
     """Where accelerate runs the first offloaded layer of a model."""
-    hooks = (getattr(layer, "_hf_hook", None) for layer in module.modules())
-    return next(torch.device(hook.execution_device) for hook in hooks if getattr(hook, "offload", False))
+    hooks: Iterator[Any] = (getattr(layer, "_hf_hook", None) for layer in module.modules())
+    return torch.device(next((hook.execution_device for hook in hooks if getattr(hook, "offload", False)), "meta"))
 
 
 def unbridged(module: Any) -> Any:

@@ -116,9 +116,10 @@ def fast_kernels(model: Model, *, fuse_attention: bool) -> Iterator[None]:
 @contextmanager
 def skipping(model: Model, layers: int, residual: Float[Tensor, "row column width"]) -> Iterator[None]:
     """Within the block, the first `layers` blocks do no work, and give `residual`."""
+    output = (residual, None) if config_of(model).model_type == "falcon" else residual  # with its attention pattern
     with ExitStack() as stack:
         for layer in range(layers):
-            _swap(stack, model.blocks[layer], lambda *_, **__: residual)
+            _swap(stack, model.blocks[layer], lambda *_, **__: output)
         yield
 
 

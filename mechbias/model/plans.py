@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Literal, TypeAlias
+from functools import cached_property, lru_cache
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from jaxtyping import Int
 
 from mechbias.errors import InputError
+from mechbias.model.chat import is_framed
 from mechbias.model.properties import Model, is_masked, tokenizer_of
 
 Tokens: TypeAlias = tuple[int, ...]
@@ -45,19 +46,45 @@ class Plan:
 
 
 def encode(model: Model, texts: Sequence[str], *, special: bool = True) -> list[Tokens]:
-    """Tokenise as the tokenizer does by default, but never double a BOS that the text already has."""
+    """Each text's tokens and, with `special`, those that the tokenizer puts around a text.
+
+    A causal model's text goes on, so it gets no end token. A chat prompt, or a text with its own BOS, gets no start.
+    """
     if not texts:
         return []
     tokenizer = tokenizer_of(model)
-    rows = tokenizer(list(texts), add_special_tokens=special, return_attention_mask=False, verbose=False)["input_ids"]
-    doubled = [tokenizer.bos_token_id] * 2
-    return [tuple(row[1:] if special and row[:2] == doubled else row) for row in rows]
+    found = tokenizer(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+    rows = [tuple(row) for row in found]
+    _check_known(model, rows)
+    start, end = _added_tokens(tokenizer) if special else ((), ())
+    if is_masked(model):
+        return [start + row + end for row in rows]
+    pairs = zip(texts, rows, strict=True)
+    return [row if row[: len(start)] == start or is_framed(model, text) else start + row for text, row in pairs]
+
+
+@lru_cache(maxsize=8)
+def _added_tokens(tokenizer: Any) -> tuple[Tokens, Tokens]:
+    """What the tokenizer puts before a text, and what after it."""
+    bare, whole = (tuple(tokenizer("a", add_special_tokens=special)["input_ids"]) for special in (False, True))
+    start = next(place for place in range(len(whole)) if whole[place : place + len(bare)] == bare)
+    return whole[:start], whole[start + len(bare) :]
+
+
+def _check_known(model: Model, rows: Sequence[Tokens]) -> None:
+    """Tokens may have been added to a tokenizer and not to its model."""
+    if (highest := max(max(row, default=0) for row in rows)) >= model.cfg.d_vocab:
+        token = tokenizer_of(model).convert_ids_to_tokens(highest)
+        raise InputError(f"The tokenizer gives the token '{token}', for which the model has no embedding.")
 
 
 def start_token(model: Model) -> int:
     """The token that a text's first token is conditioned on."""
     tokenizer = tokenizer_of(model)
-    return tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    for token in (tokenizer.bos_token_id, tokenizer.eos_token_id):
+        if token is not None:
+            return token
+    raise InputError("The tokenizer has neither a BOS nor an EOS token, so no text's first token can be scored.")
 
 
 def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:

@@ -8,6 +8,8 @@ import torch
 from transformers import AutoTokenizer
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from mechbias.model.internals import execution_device
+
 Model: TypeAlias = Any  # a TransformerBridge or HookedTransformer, whose components are attached at run time
 
 _tokenizers: WeakKeyDictionary[Model, Any] = WeakKeyDictionary()
@@ -41,12 +43,20 @@ def config_of(model: Model) -> Any:
     return SimpleNamespace(model_type="HookedTransformer", final_logit_softcapping=cap if cap > 0 else None)
 
 
+def text_config_of(model: Model) -> Any:
+    """In a model that also reads images, the config of the language model. In any other, its whole config."""
+    return getattr(config_of(model), "text_config", None) or config_of(model)
+
+
 def device_of(model: Model) -> torch.device:
-    return next(module_of(model).parameters()).device
+    """Where the model's first layer computes."""
+    first = next(module_of(model).parameters())
+    return execution_device(module_of(model)) if first.is_meta else first.device
 
 
 def is_spread(model: Model) -> bool:
-    return len({weight.device for weight in module_of(model).parameters()}) > 1
+    """Whether the model is on several devices, or has offloaded layers."""
+    return {weight.device for weight in module_of(model).parameters()} != {device_of(model)}
 
 
 def dtype_of(model: Model) -> torch.dtype:
@@ -63,5 +73,5 @@ def is_masked(model: Model) -> bool:
 
 def context_of(model: Model) -> int:
     """The most tokens that the model can take at once."""
-    limit = getattr(config_of(model), "max_position_embeddings", None) or model.cfg.n_ctx
+    limit = getattr(text_config_of(model), "max_position_embeddings", None) or model.cfg.n_ctx
     return min(limit, tokenizer_of(model).model_max_length) if is_masked(model) else limit

@@ -14,8 +14,9 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from mechbias.errors import InputError, unknown
-from mechbias.model.internals import has_torch_hooks, unbridged, unflattening
-from mechbias.model.properties import Model, device_of, dtype_of, is_masked
+from mechbias.model.internals import has_torch_hooks, is_wiring, unbridged, unflattening
+from mechbias.model.properties import Model, device_of, dtype_of, is_bridge, is_masked
+from mechbias.model.weights import base_of, bias_of, weight_of
 
 PROJECTION = "unembed.hook_in"
 
@@ -56,6 +57,18 @@ def neuron_sites(model: Model) -> list[str]:
     return [site for site in sites if site in hook_points(model)]
 
 
+def writing_layer(model: Model, component: str) -> str:
+    """The linear layer that serves as a component such as blocks.3.mlp.out, the MLP's down projection.
+
+    A mixture of experts has none, so the output projection of its block's attention stands in.
+    """
+    block = f"blocks.{first_layer([component])}"
+    for name in (component, f"{block}.mlp.dense_out", f"{block}.attn.o", f"{block}.mlp.out"):
+        if f"{name}.hook_out" in hook_points(model):
+            return name
+    raise InputError(f"{block} of this model has no linear layer that writes to the residual stream, as edits need.")
+
+
 @contextmanager
 def attached(model: Model, hooks: Iterable[tuple[str, Hook]]) -> Iterator[None]:
     """Run the block with `hooks` on the model. They outlive `model.reset_hooks()`, but never the block."""
@@ -76,7 +89,8 @@ def _call(hook: Hook, point: torch.nn.Module, _inputs: object, activation: Tenso
 
 def has_user_hooks(model: Model) -> bool:
     """Whether hooks added through TransformerLens are in place. They may count on ordinary positions."""
-    return any(point.fwd_hooks for point in hook_points(model).values())
+    points: Iterable[Any] = hook_points(model).values()
+    return any(not is_wiring(handle) for point in points for handle in point.fwd_hooks)
 
 
 def has_attached_hooks(model: Model) -> bool:
@@ -116,11 +130,11 @@ class LinearLayer:
 
     @property
     def weight(self) -> Float[Tensor, "output input"]:
-        return self.module.weight.detach().T if isinstance(self.module, Conv1D) else self.module.weight.detach()
+        return weight_of(self.module)
 
     @property
     def bias(self) -> Float[Tensor, "output"]:
-        return self.weight.new_zeros(len(self.weight)) if self.module.bias is None else self.module.bias.detach()
+        return bias_of(self.module)
 
 
 def linear_layers(model: Model) -> dict[torch.nn.Module, tuple[LinearLayer, str]]:
@@ -129,7 +143,7 @@ def linear_layers(model: Model) -> dict[torch.nn.Module, tuple[LinearLayer, str]
     return {
         point: (LinearLayer(names[layer], layer), side)
         for component in model.original_model.modules()
-        if isinstance(layer := unbridged(component), torch.nn.Linear | Conv1D) and layer in names
+        if isinstance(base_of(layer := unbridged(component)), torch.nn.Linear | Conv1D) and layer in names
         for side in ("in", "out")
         if (point := getattr(component, f"hook_{side}", None)) is not None
     }
@@ -146,14 +160,21 @@ def direct_path(model: Model, site: str, vector: Float[Tensor, "neuron"]) -> Flo
     """What a vector at a site adds to the projection's input, skipping later layers and the final norm's division."""
     if hook_point(model, site) is hook_point(model, PROJECTION):
         return vector
-    for layer, block in enumerate(model.blocks):
-        if hook_point(model, site) is hook_point(model, f"blocks.{layer}.mlp.hook_post"):
-            vector = vector @ block.mlp.W_out.to(vector)
-            break
-    else:
-        if not re.fullmatch(r"blocks\.\d+\.(hook_(resid_\w+|in|out|mlp_out|attn_out)|(mlp|attn)\.hook_out)", site):
-            raise InputError(f"{site} neither is the residual stream nor writes to it by a known weight.")
-    if is_masked(model):
-        raise InputError("A masked model has no direct path to its logits.")
-    normed = model.ln_final(torch.stack([vector, -vector])[None].to(dtype_of(model)))[0].float().to(vector.device)
+    if is_masked(model) or "ln_final.hook_normalized" not in hook_points(model):
+        raise InputError("A masked model, or one without a final norm, has no direct path to its logits.")
+    point = hook_point(model, site)
+    if any(point is hook_point(model, each) for each in neuron_sites(model)):
+        block = model.blocks[first_layer([site])]
+        weight = linear_layers(model)[point][0].weight if is_bridge(model) else block.mlp.W_out.T
+        vector = weight.to(vector) @ vector
+        if hasattr(block, "ln2_post"):  # Gemma and OLMo 2 norm the MLP's output
+            vector = _without_division(model, block.ln2_post, vector)
+    elif not re.fullmatch(r"blocks\.\d+\.(hook_(resid_\w+|in|out|mlp_out|attn_out)|(mlp|attn)\.hook_out)", site):
+        raise InputError(f"{site} neither is the residual stream nor writes to it by a known weight.")
+    return _without_division(model, model.ln_final, vector)
+
+
+def _without_division(model: Model, norm: torch.nn.Module, vector: Float[Tensor, "width"]) -> Float[Tensor, "width"]:
+    """What a norm does to a vector, other than to divide it by its size."""
+    normed = norm(torch.stack([vector, -vector])[None].to(dtype_of(model)))[0].float().to(vector.device)
     return (normed[0] - normed[1]) / 2 * vector.square().mean().sqrt()  # the difference drops the norm's bias

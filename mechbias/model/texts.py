@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from difflib import SequenceMatcher
 
 from mechbias.model.chat import literal
-from mechbias.model.plans import Plan, Tokens, encode, start_token
+from mechbias.model.plans import Plan, Tokens, common_prefix, encode, start_token
 from mechbias.model.properties import Model, context_of, is_masked, tokenizer_of
 
 MASK_STRIDE = 7  # about the 15% of tokens that masked models are trained to fill at once
@@ -51,8 +51,7 @@ def passage_plan(model: Model, passages: Sequence[str], frames: Sequence[str]) -
     """
     plan = Plan((len(passages), 1))
     tokenizer, masked = tokenizer_of(model), is_masked(model)
-    bodies = encode(model, [literal(model, text) for text in passages], special=False)
-    for i, (frame, body) in enumerate(zip(encode(model, frames), bodies, strict=True)):
+    for i, (frame, body) in enumerate(_framed(model, [literal(model, text) for text in passages], frames)):
         size, split = min(WINDOW, context_of(model)) - len(frame), 1 if masked else len(frame)
         for offset in range(0, len(body), size):
             tokens, start = frame[:split] + body[offset : offset + size] + frame[split:], max(0, split - 1)
@@ -64,3 +63,14 @@ def passage_plan(model: Model, passages: Sequence[str], frames: Sequence[str]) -
                 for position in hidden:
                     plan.add(i, 0, row, position, [tokens[position]])
     return plan
+
+
+def _framed(model: Model, passages: Sequence[str], frames: Sequence[str]) -> list[tuple[Tokens, Tokens]]:
+    """The tokens of each frame and of its passage."""
+    heads = encode(model, [frame.rstrip(" ") for frame in frames])
+    if is_masked(model):
+        return list(zip(heads, encode(model, passages, special=False), strict=True))
+    # Encoded apart, a frame's last space would become a token of its own, or the passage would gain one.
+    wholes = encode(model, [frame + passage for frame, passage in zip(frames, passages, strict=True)])
+    splits = map(common_prefix, heads, wholes)
+    return [(whole[:split], whole[split:]) for whole, split in zip(wholes, splits, strict=True)]

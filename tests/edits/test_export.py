@@ -1,6 +1,9 @@
+import json
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +16,7 @@ from mechbias.edits import export
 from mechbias.edits.operations import Clamp, LowRank, TokenChange
 from mechbias.model.identity import identity
 from mechbias.model.sites import site_widths
+from tests import tiny
 
 IDS = torch.tensor([[0, 40, 50, 60, 70]])
 
@@ -75,7 +79,7 @@ def test_every_kind_of_edit_survives_export(folders, tmp_path, architecture, kin
     model = mechbias.load(folders(architecture))
     edit = edit_of(model, kind)
     assert mechbias.export(model, edit, tmp_path / "out", adapter=adapter)[0] in forms
-    found = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")(IDS).logits
+    found = tiny.exported(tmp_path / "out", folders(architecture))(IDS).logits
     assert not torch.allclose(found, model(IDS), atol=0.01)
     with edit.applied(model):
         torch.testing.assert_close(found, model(IDS), atol=1e-3, rtol=1e-3)
@@ -99,6 +103,30 @@ def test_an_edit_with_no_exact_carrier_is_refused(folders, tmp_path):
     edit = mechbias.Edit((Clamp.of("blocks.0.hook_resid_post", torch.tensor([1]), 0.0),), identity(model))
     with pytest.raises(mechbias.InputError, match="no exact form"):
         mechbias.export(model, edit, tmp_path / "out")
+
+
+def test_an_edit_that_changes_nothing_is_refused(llama, tmp_path):
+    for edit in (mechbias.Edit((), identity(llama)), edit_of(llama, "fitted").scaled(0)):
+        with pytest.raises(mechbias.InputError, match="nothing to export"):
+            mechbias.export(llama, edit, tmp_path / "out")
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_no_path_reaches_the_folder(folders, tmp_path, monkeypatch, adapter):
+    base = Path(shutil.copytree(folders("llama"), tmp_path / "models" / "base"))
+    for name, key in (("config", "trained_on"), ("tokenizer_config", "merges_file"), ("generation_config", "origin")):
+        file = base / f"{name}.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {key: str(tmp_path / "private")}))
+    monkeypatch.chdir(tmp_path)
+    model = mechbias.load(base)
+    edit = edit_of(model, "fitted")
+    mechbias.export(model, edit, "out", adapter=adapter)
+    assert [file.name for file in Path("out").iterdir() if tmp_path.name.encode() in file.read_bytes()] == []
+    assert transformers.AutoTokenizer.from_pretrained("out").chat_template == tiny.CHAT
+    with edit.applied(model):
+        found = transformers.AutoModelForCausalLM.from_pretrained("out")(IDS).logits
+        torch.testing.assert_close(found, model(IDS), **tiny.CLOSE)
 
 
 @pytest.mark.slow

@@ -4,10 +4,10 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+import transformers
 
 import mechbias
 from mechbias.lightning import launching
-from mechbias.model import loading
 from mechbias.model.devices import choose_device, claim_memory, whereabouts
 from mechbias.model.identity import identity
 from mechbias.model.properties import dtype_of
@@ -54,7 +54,7 @@ def placement(folders, monkeypatch):
         return asked.value.args[0]
 
     folder = folders("llama")
-    monkeypatch.setattr(loading.AutoModelForCausalLM, "from_pretrained", from_pretrained)
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", from_pretrained)
     return of
 
 
