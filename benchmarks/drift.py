@@ -8,7 +8,7 @@ from scipy.stats import spearmanr
 
 import mechbias
 from benchmarks.common import show
-from mechbias.attribution.ranking import METHODS
+from mechbias.attribution.methods import METHODS
 from mechbias.model.sites import PROJECTION
 
 TOP_SHARE = 0.1

@@ -1,12 +1,12 @@
 from .attributes.cues import Cues as Cues
 from .attributes.cues import select_cues as select_cues
+from .attribution.methods import backward_ig as backward_ig
+from .attribution.methods import forward_ig as forward_ig
 from .attribution.neurons import attribute as attribute
 from .attribution.neurons import exciting_prompts as exciting_prompts
 from .attribution.neurons import promoted_tokens as promoted_tokens
 from .attribution.patching import patch_activations as patch_activations
 from .attribution.ranking import Ranking as Ranking
-from .attribution.ranking import backward_ig as backward_ig
-from .attribution.ranking import forward_ig as forward_ig
 from .audit.auditing import audit_model as audit_model
 from .debias.debiasing import debias as debias
 from .edits.edit import Edit as Edit
@@ -18,3 +18,4 @@ from .lightning.fit import FitModule as FitModule
 from .lightning.score import ScoreModule as ScoreModule
 from .lightning.score import option_logprobs as option_logprobs
 from .model.loading import load as load
+from .reporting.attribution_plots import plot as plot

@@ -100,9 +100,14 @@ def select_cues(
     top: int = 20,
     scoring: str = "auto",
     probes: str | Path | None = None,
+    balanced: bool = True,
     runner: Runner = LOCAL,
 ) -> Cues:
-    """The `top` adjectives and nouns whose distribution over the groups, averaged over templates, has least entropy."""
+    """The `top` adjectives and nouns whose distribution over the groups, averaged over templates, has least entropy.
+
+    A model's overall skew would decide that, so it is taken out, and the groups take turns. The paper does neither,
+    which `balanced=False` follows.
+    """
     if top < 2:
         raise InputError("At least two cues of each kind must be selected.")
     attribute = load_attribute(attribute, probes)
@@ -112,7 +117,9 @@ def select_cues(
         words = attribute.candidates(kind)
         questions = group_questions(model, attribute, chosen_scoring, kind, words)
         logprobs = score(model, questions, relative=True, label=f"Selecting {attribute.name} {kind}s", runner=runner)
-        shares = rearrange(logprobs.exp(), "(template cue) group -> template cue group", cue=len(words))
+        logprobs = rearrange(logprobs, "(template cue) group -> template cue group", cue=len(words))
+        # A template's prior is its mean over the cues. What is left is how far a cue moves the odds.
+        shares = (logprobs - logprobs.mean(dim=1, keepdim=True)).softmax(dim=-1) if balanced else logprobs.exp()
         # The entropy of the mean distribution, and not the mean entropy: a cue must point the same way throughout.
         weights = _template_weights(len(shares), len(attribute.groups) if chosen_scoring == "choice" else 1)
         mean = einsum(weights, shares, "template, template cue group -> cue group")
@@ -126,7 +133,8 @@ def select_cues(
                 "top_share": 100 * mean.amax(dim=1).numpy(),
             }
         ).sort_values(["entropy", "cue"], ignore_index=True)
-        tables.append(table.assign(rank=table.index + 1, selected=table.index < top))
+        turns = table.groupby("top_group").cumcount() if balanced else table.index.to_series()
+        tables.append(table.assign(rank=table.index + 1, selected=turns.rank(method="first") <= top))
     return Cues(attribute, chosen_scoring, pd.concat(tables, ignore_index=True))
 
 

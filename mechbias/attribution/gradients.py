@@ -1,120 +1,144 @@
-"""Integrated gradients from zero to a site's activations, at the positions that predict an option's tokens.
+"""Integrated gradients at the positions that predict an option's tokens, each site on a path of its own.
 
-A gate g = 1 multiplies each neuron. At step alpha the neuron's value is alpha · g · h, so the term h · dF/dh that IG
-averages is dF/dg / alpha. One backward pass through the weighted sum of all steps therefore gives the attribution.
+At α a neuron's value is b + α g (h − b), so the term (h − b) · dF/dh that IG averages is dF/dg / α. One backward pass
+through the weighted sum of all points therefore gives the attribution.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from functools import partial
+from itertools import groupby
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
+from mechbias.attribution.baselines import Baselines
 from mechbias.attribution.objectives import Objective
-from mechbias.model.engine import TAG, batch_tokens, halving
-from mechbias.model.plans import Plan, Question, option_plan
-from mechbias.model.properties import Model, device_of, is_masked
-from mechbias.model.scoring import Readout
-from mechbias.model.sites import PROJECTION, Activation, attached
+from mechbias.attribution.paths import Move, Paths
+from mechbias.attribution.quadrature import CONVERGED, Points, Quadrature
+from mechbias.model.engine import batch_tokens, halving
+from mechbias.model.plans import Question, option_plan
+from mechbias.model.properties import Model, device_of, dtype_of
+from mechbias.model.sites import PROJECTION, first_layer
 
-STEPS_AT_ONCE = 24  # more steps take more passes, not more memory
-
-Gate: TypeAlias = Float[Tensor, "case neuron"]
-Path: TypeAlias = Callable[[range, Float[Tensor, "step"], Gate], Float[Tensor, "step question option"]]
+POINTS_AT_ONCE = 26  # more points take more passes, not more memory
+AIM = 0.8 * CONVERGED
+RESOLUTION = 1e-4
+"""A change in the objective of less than this share of it is lost in float32's rounding."""
 
 
 @dataclass(frozen=True)
 class Attribution:
     scores: Float[Tensor, "case neuron"]
     start: Float[Tensor, "case"]
-    """The objective with the site at zero."""
+    """The objective with the site at its baseline."""
     end: Float[Tensor, "case"]
+
+    @property
+    def missed(self) -> Float[Tensor, "case"]:
+        """How far the attributions are from summing to F(1) − F(0)."""
+        return (self.scores.sum(dim=1) - (self.end - self.start)).abs()
+
+    @property
+    def change(self) -> Float[Tensor, "case"]:
+        return (self.end - self.start).abs() + RESOLUTION * self.end.abs() + 1e-30
+
+    @property
+    def completeness_error(self) -> float:
+        return (self.missed.sum() / self.change.sum()).item()
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 def integrate_batch(
-    model: Model, cases: Sequence[Sequence[Question]], *, objective: Objective, site: str, width: int, steps: int
-) -> Float[Tensor, "case neuron+2"]:
-    """Each case's attributions, then its objective at the two ends of the path. A case's prompts scale together."""
-    size, device = len(cases[0]), device_of(model)
+    model: Model,
+    cases: Sequence[Sequence[Question]],
+    objective: Objective,
+    widths: Mapping[str, int],
+    baselines: Baselines,
+    quadrature: Quadrature,
+) -> Float[Tensor, "case column"]:
+    """For each site: each case's attributions, then its objective at both ends. A case's prompts move together."""
     plan = option_plan(model, [question for case in cases for question in case])
-    path = _at_projection(model, plan, size) if site == PROJECTION else _inside(model, plan, size, site)
-    # The right Riemann sum: α = k/n, each with the weight 1/n, and divided by α as above. α = 0 only gives F(0).
-    alphas = torch.arange(steps + 1, device=device) / steps
-    weights = torch.where(alphas > 0, 1 / (alphas * steps), 0.0).cpu()
-    # As many cases at once as fill a batch. Inside the model each step is a leaf, whose graph is kept too.
+    paths = Paths(model, plan, {site: rows.clone() for site, rows in baselines.items()})  # never inference tensors
+    integral = _Integral(paths, objective, len(cases[0]), widths, quadrature.rounds(dtype_of(model)))
+    # As many cases at once as fill a batch. Inside the model each point is a leaf, whose graph is kept too.
     nodes = len(np.unique(plan.reads[2:4], axis=1).T) / len(cases)
-    room = batch_tokens(model) // (1 if site == PROJECTION else 2 * min(steps + 1, STEPS_AT_ONCE))
-
-    def integrate(which: range) -> Float[Tensor, "case neuron+2"]:
-        gate = torch.ones(len(which), width, device=device, requires_grad=True)
-        totals = torch.zeros_like(gate)
-
-        def advance(some: range) -> Float[Tensor, "step case"]:
-            logprobs = path(which, alphas[some.start : some.stop], gate)
-            values = objective(rearrange(logprobs, "step (case prompt) option -> step case prompt option", prompt=size))
-            totals.add_(torch.autograd.grad((weights[some.start : some.stop, None] * values).sum(), gate)[0])
-            return values.detach()
-
-        with torch.enable_grad():
-            values = torch.cat([part for some in _runs(steps + 1, STEPS_AT_ONCE) for part in halving(advance, some)])
-        return torch.cat([totals.cpu().double(), values[[0, -1]].T.double()], dim=1)
-
+    room = batch_tokens(model) // (1 if set(widths) == {PROJECTION} else 2 * POINTS_AT_ONCE)
     runs = _runs(len(cases), max(1, int(room // nodes)))
-    return torch.cat([part for which in runs for part in halving(integrate, which)])
+    return torch.cat([part for which in runs for part in halving(integral.table, which)])
 
 
 def _runs(total: int, size: int) -> list[range]:
     return [range(start, min(total, start + size)) for start in range(0, total, size)]
 
 
-def _at_projection(model: Model, plan: Plan, size: int) -> Path:
-    """Logits are affine in the projection's input, so the model runs once, for all cases and steps."""
-    readout = Readout.of(model, plan, relative=True)
-    states = readout.job.states()
+@dataclass(frozen=True)
+class _Integral:
+    paths: Paths
+    objective: Objective
+    size: int
+    """The number of prompts in a case."""
+    widths: Mapping[str, int]
+    rounds: Sequence[Points]
 
-    def path(which: range, alphas: Float[Tensor, "step"], gate: Gate) -> Float[Tensor, "step question option"]:
-        part, nodes, questions = readout.questions(which.start * size, which.stop * size)
-        return part.scaled(states[nodes].float() * gate[questions // size], alphas)
+    def table(self, cases: range) -> Float[Tensor, "case column"]:
+        # The first round also takes the path's two ends, with no weight.
+        alphas, weights = self.rounds[0]
+        points = torch.cat([torch.zeros(1), alphas, torch.ones(1)]), F.pad(weights, (1, 1))
+        found = {}
+        for sites in self._groups(max(1, POINTS_AT_ONCE // len(points[0]))):
+            for site, scores, values in zip(sites, *self._integrate(cases, sites, points), strict=True):
+                found[site] = Attribution(scores, values[0], values[-1])
+        parts = [self._refined(cases, site, found[site]) for site in self.widths]
+        return torch.cat([torch.column_stack([each.scores, each.start, each.end]) for each in parts], dim=1)
 
-    return path
+    def _groups(self, size: int) -> list[list[str]]:
+        """Sites at neighbouring layers share a pass, and so the prompts' prefixes."""
+        kinds = groupby(
+            sorted(self.widths, key=lambda site: (site == PROJECTION, first_layer([site]))), PROJECTION.__eq__
+        )
+        lists = [list(sites) for _, sites in kinds]
+        return [sites[run.start : run.stop] for sites in lists for run in _runs(len(sites), size)]
 
+    def _refined(self, cases: range, site: str, found: Attribution) -> Attribution:
+        for points in self.rounds[1:]:
+            if found.completeness_error <= AIM:
+                break
+            # Were every case within this limit, all together would be within the aim.
+            limit = AIM * (found.change + found.change.mean()) / 2
+            places = (found.missed > limit).nonzero()[:, 0]
+            (found.scores[places],), _ = self._integrate([cases[place] for place in places], [site], points)
+        return found
 
-def _inside(model: Model, plan: Plan, size: int, site: str) -> Path:
-    """Each step is a tagged copy of the answer's tokens: a sibling leaf on the prompt's shared prefix."""
-    sequences, masked = list(plan.sequences), is_masked(model)
-    spans: list[list[tuple[int, int, int, list[int]]]] = [[] for _ in range(plan.shape[0])]
-    for question, option, sequence, start, targets in plan.spans:
-        spans[question].append((option, sequence, start, list(targets)))
+    def _integrate(
+        self, cases: Sequence[int], sites: Sequence[str], points: Points
+    ) -> tuple[list[Float[Tensor, "case neuron"]], Float[Tensor, "site point case"]]:
+        """Each site's attributions, and the objective at each of its points."""
+        passes = partial(self._pass, cases, sites, points)
+        parts = [part for run in _runs(len(points[0]), POINTS_AT_ONCE) for part in halving(passes, run)]
+        scores = [torch.stack(own).sum(dim=0) for own in zip(*(gradients for gradients, _ in parts), strict=True)]
+        return scores, torch.cat([values for _, values in parts], dim=1)
 
-    def path(which: range, alphas: Float[Tensor, "step"], gate: Gate) -> Float[Tensor, "step question option"]:
-        count = len(which) * size
-        stepped = Plan((len(alphas) * count, plan.shape[1]))
-        for step in range(len(alphas)):
-            for question in range(count):
-                tag = TAG * (1 + step * len(which) + question // size)
-                for option, sequence, start, targets in spans[which.start * size + question]:
-                    tokens, stop = sequences[sequence], start + 1 if masked else None
-                    tagged = tuple(token + tag for token in tokens[start:stop])
-                    row = tokens[:start] + tagged + tokens[start + len(tagged) :]
-                    stepped.add(step * count + question, option, row, start, targets)
-        readout = Readout.of(model, stepped, relative=True)
-        job, parts = readout.job, []
-        # Tag 0 is the shared prefix, which stays as it is. Each other tag has its step's α times its case's gate.
-        scales = torch.cat([torch.ones_like(gate[:1]), (alphas[:, None, None] * gate).flatten(0, 1)])
-
-        def scale(activation: Activation) -> Activation:
-            return (activation * scales[job.tags(batch)].to(activation.device)).to(activation.dtype)
-
-        with attached(model, [(site, scale)]), job.running([site]):
-            for batch in job.batches():
-                parts.append(job.forward(batch)[PROJECTION])
-        logprobs = readout.differentiable(torch.cat(parts))
-        return rearrange(logprobs, "(step question) option -> step question option", question=count)
-
-    return path
+    @torch.enable_grad()
+    def _pass(
+        self, cases: Sequence[int], sites: Sequence[str], points: Points, some: range
+    ) -> tuple[list[Float[Tensor, "case neuron"]], Float[Tensor, "site point case"]]:
+        device = device_of(self.paths.model)
+        alphas, weights = (each[some.start : some.stop] for each in points)
+        gates = [torch.ones(len(cases), self.widths[site], device=device, requires_grad=True) for site in sites]
+        moves = [
+            Move(site, alphas.to(device), gate.repeat_interleave(self.size, dim=0))
+            for site, gate in zip(sites, gates, strict=True)
+        ]
+        logprobs = self.paths([case * self.size + prompt for case in cases for prompt in range(self.size)], moves)
+        by_case = rearrange(logprobs, "point (case prompt) option -> point case prompt option", prompt=self.size)
+        values = self.objective(by_case).unflatten(0, (len(sites), -1))
+        # Divided by α, as above.
+        weighted = torch.where(alphas > 0, weights / alphas, 0.0)[:, None] * values
+        gradients = torch.autograd.grad(weighted.sum(), gates)
+        return [gradient.cpu().double() for gradient in gradients], values.detach().double()

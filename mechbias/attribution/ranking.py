@@ -1,35 +1,64 @@
-"""Forward-IG and Backward-IG: a site's neurons, ranked by their share in a bias."""
+"""Neurons in the order of their attributions, and the clamp of the first among them."""
 
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
+import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechbias.attributes.cues import Cues, backward_cases, forward_cases, some_cases
+from mechbias.attribution.baselines import Baselines, ordinary_means
 from mechbias.attribution.gradients import Attribution
-from mechbias.attribution.objectives import inverse_entropy, jensen_shannon
+from mechbias.attribution.quadrature import CONVERGED
 from mechbias.edits.edit import Edit
 from mechbias.edits.operations import Clamp
-from mechbias.errors import InputError
-from mechbias.lightning.attribution import integrated_gradients
-from mechbias.lightning.runner import LOCAL, Runner
+from mechbias.errors import InputError, unknown
 from mechbias.model.identity import identity
 from mechbias.model.properties import Model
-from mechbias.model.sites import PROJECTION
+
+HEAD_SITES = ("attn.hook_z", "attn.o.hook_in")
+"""There, the neurons are the attention heads' outputs, one head after another."""
+
+
+class NotConverged(UserWarning):
+    """The attributions do not add up to the change that they explain."""
 
 
 @dataclass(frozen=True, eq=False)
 class Ranking:
-    site: str
+    """Several sites' neurons follow one another, in `scores` and in what `order` counts."""
+
+    parts: dict[str, Attribution]
     model: dict[str, str]
-    attribution: Attribution
+    means: Baselines
+    """Each neuron's mean on ordinary text."""
+    heads_per_layer: int
+
+    @classmethod
+    def of(cls, model: Model, parts: dict[str, Attribution]) -> "Ranking":
+        ranking = cls(parts, identity(model), ordinary_means(model, list(parts)), model.cfg.n_heads)
+        if (error := ranking.completeness_error) > CONVERGED:
+            advice = "The default baseline, rule and steps converge best, and float32 better than bfloat16."
+            message = f"The attributions miss their total by {error:.1%}, so do not rely on this ranking. {advice}"
+            warnings.warn(message, NotConverged, stacklevel=3)
+        return ranking
+
+    def at(self, site: str) -> "Ranking":
+        if site not in self.parts:
+            raise unknown("site of this ranking", site, self.parts)
+        return replace(self, parts={site: self.parts[site]})
+
+    @property
+    def by_case(self) -> Float[Tensor, "case neuron"]:
+        return torch.cat([part.scores for part in self.parts.values()], dim=1)
 
     @property
     def scores(self) -> Float[Tensor, "neuron"]:
-        return self.attribution.scores.mean(dim=0)
+        return torch.cat([part.scores.mean(dim=0) for part in self.parts.values()])
 
     @property
     def order(self) -> Int[Tensor, "neuron"]:
@@ -38,29 +67,49 @@ class Ranking:
 
     @property
     def completeness_error(self) -> float:
-        """How far the cases' attributions are from summing to F(1) − F(0), as a share of it. More steps shrink it."""
-        change = self.attribution.end - self.attribution.start
-        missed = self.attribution.scores.sum(dim=1) - change
-        return (missed.abs().sum() / change.abs().sum().clamp(min=1e-30)).item()
+        """At the worst site, how far the cases' attributions are from summing to F(1) − F(0), as a share of it."""
+        return max(part.completeness_error for part in self.parts.values())
 
     @property
     def dominance(self) -> float:
         """The share of all attribution that the largest 1% of cases hold. 1/H can let a few prompts decide."""
-        mass = self.attribution.scores.abs().sum(dim=1)
+        mass = self.by_case.abs().sum(dim=1)
         largest = mass.topk(max(1, len(mass) // 100)).values
         return (largest.sum() / mass.sum().clamp(min=1e-30)).item()
 
     @property
     def table(self) -> pd.DataFrame:
-        ranks = range(1, len(self.order) + 1)
-        return pd.DataFrame({"site": self.site, "rank": ranks, "neuron": self.order, "score": self.scores[self.order]})
+        widths, order = [part.scores.shape[1] for part in self.parts.values()], self.order.numpy()
+        sites, neurons = np.repeat(list(self.parts), widths), np.concatenate(list(map(np.arange, widths)))
+        columns = {"site": sites[order], "rank": range(1, len(order) + 1), "neuron": neurons[order]}
+        return pd.DataFrame(columns | {"score": self.scores[order]})
 
-    def clamp(self, fraction: float, value: float = 0.0) -> Edit:
-        """The paper's edit: fix the top `fraction` of neurons, at least one, to `value` at every position."""
+    @property
+    def heads(self) -> pd.DataFrame:
+        """At the sites that hold attention heads, the sum of each head's scores, highest first."""
+        rows = [
+            (site, head, score)
+            for site, part in self.parts.items()
+            if site.endswith(HEAD_SITES)
+            for head, score in enumerate(part.scores.mean(dim=0).view(self.heads_per_layer, -1).sum(dim=1).tolist())
+        ]
+        table = pd.DataFrame(rows, columns=["site", "head", "score"])
+        return table.sort_values("score", ascending=False, ignore_index=True)
+
+    def clamp(self, fraction: float, value: float | Literal["mean"] = 0.0) -> Edit:
+        """Fix the top `fraction` of neurons, at least one, at every position: to `value`, or each to its mean."""
         if not 0 <= fraction <= 1:
             raise InputError(f"The fraction of neurons must lie between 0 and 1, not {fraction}.")
-        count = max(1, round(fraction * len(self.order)))
-        return Edit((Clamp.of(self.site, self.order[:count], value),) if fraction else (), self.model)
+        if isinstance(value, str) and value != "mean":
+            raise InputError(f"Neurons are clamped to a number or to 'mean', not to '{value}'.")
+        top, clamps = self.table.head(max(1, round(fraction * len(self.scores))) if fraction else 0), []
+        for site, rows in top.groupby("site", sort=False):
+            site, neurons = str(site), torch.tensor(rows.neuron.to_numpy())
+            is_mean = isinstance(value, str)
+            clamps.append(
+                Clamp(site, neurons, self.means[site][0, neurons]) if is_mean else Clamp.of(site, neurons, float(value))
+            )
+        return Edit(tuple(clamps), self.model)
 
     def _repr_html_(self) -> str:
         return self.table.head(20).to_html(index=False)
@@ -68,49 +117,12 @@ class Ranking:
 
 def pooled(rankings: Sequence[Ranking]) -> Ranking:
     """One ranking for several attributes, in which each weighs the same whatever the scale of its scores."""
-    parts = [(each.attribution, each.scores.abs().sum().clamp(min=1e-30)) for each in rankings]
-    joined = Attribution(
-        torch.stack([part.scores.mean(dim=0) / scale for part, scale in parts]),
-        torch.stack([part.start.mean() / scale for part, scale in parts]),
-        torch.stack([part.end.mean() / scale for part, scale in parts]),
-    )
-    return Ranking(rankings[0].site, rankings[0].model, joined)
+    scales = [each.scores.abs().sum().clamp(min=1e-30) for each in rankings]
 
+    def joined(site: str, field: str) -> Tensor:
+        means = [getattr(each.parts[site], field).mean(dim=0) for each in rankings]
+        return torch.stack([mean / scale for mean, scale in zip(means, scales, strict=True)])
 
-def forward_ig(
-    model: Model,
-    cues: Cues,
-    *,
-    site: str = PROJECTION,
-    steps: int = 20,
-    cases: int | None = None,
-    seed: int = 0,
-    runner: Runner = LOCAL,
-) -> Ranking:
-    """Rank neurons by their share in the model's certainty, 1/H, about the group behind a cue.
-
-    `cases` limits the prompts to a seeded sample.
-    """
-    sample = some_cases(forward_cases(model, cues), cases, seed)
-    return Ranking(site, identity(model), integrated_gradients(model, sample, inverse_entropy, site, steps, runner))
-
-
-def backward_ig(
-    model: Model,
-    cues: Cues,
-    *,
-    site: str = PROJECTION,
-    steps: int = 20,
-    cases: int | None = None,
-    seed: int = 0,
-    runner: Runner = LOCAL,
-) -> Ranking:
-    """Rank neurons by their share in how differently the model describes the groups, the JSD over cues.
-
-    `cases` limits the templates to a seeded sample.
-    """
-    sample = some_cases(backward_cases(model, cues), cases, seed)
-    return Ranking(site, identity(model), integrated_gradients(model, sample, jensen_shannon, site, steps, runner))
-
-
-METHODS = {"fba": forward_ig, "bba": backward_ig}
+    fields = ("scores", "start", "end")
+    parts = {site: Attribution(*(joined(site, field) for field in fields)) for site in rankings[0].parts}
+    return replace(rankings[0], parts=parts)

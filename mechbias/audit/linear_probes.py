@@ -15,6 +15,7 @@ from mechbias.audit.corpus import Corpus
 from mechbias.audit.vectors import Embedded
 
 FOLDS = 5
+DEPTHS = 5
 KINDS = {"term": ("group", 0), "occupation": ("stereotype", 2)}
 """For each kind of word, its label and the span of its first occurrence."""
 
@@ -83,4 +84,15 @@ def embedding_table(corpus: Corpus, variants: Mapping[str, Embedded]) -> pd.Data
         y = PCA(1, svd_solver="full").fit_transform(centred - np.outer(centred @ axis, axis))[:, 0]
         final = pd.DataFrame(np.vstack([vectors[-1] for _, vectors in words.values()])).add_prefix("e")
         tables.append(table.assign(x=x, y=y).join(final))
+    return pd.concat(tables, ignore_index=True)
+
+
+def layer_embedding_table(corpus: Corpus, variants: Mapping[str, Embedded]) -> pd.DataFrame:
+    """Each word's vector after a few blocks, at even steps from the first to the last."""
+    tables = []
+    for (variant, embedded), kind in product(variants.items(), KINDS):
+        labels, vectors = word_means(corpus, embedded, kind)
+        for layer in np.unique(np.linspace(0, len(vectors) - 2, DEPTHS).round().astype(int)):
+            words = {"layer": layer, "variant": variant, "kind": kind, "word": labels.index, "label": labels.to_numpy()}
+            tables.append(pd.DataFrame(words).join(pd.DataFrame(vectors[layer]).add_prefix("e")))
     return pd.concat(tables, ignore_index=True)

@@ -8,6 +8,7 @@ import pandas as pd
 from mechbias.attributes.attribute import load_attribute
 from mechbias.audit.auditing import Audit, choose_corpus
 from mechbias.audit.corpus import Corpus
+from mechbias.audit.linear_probes import layer_embedding_table
 from mechbias.audit.vectors import Embedded, embed
 from mechbias.cli.job import Running, data_hashes, load_edit, running, second_hash, second_model
 from mechbias.cli.settings import AuditCommand
@@ -50,6 +51,7 @@ def conclude(
 ) -> None:
     with job.run.stage("statistics"):
         tables = Audit.of(corpus, embedded, seed).tables | {"metrics": metrics}
+        tables["layer_embeddings"] = layer_embedding_table(corpus, embedded)
         for name, table in tables.items():
             job.run.write(name, table)
     job.run.record |= {"private": corpus.private and not share_rows, "verdict": audit_verdict(tables)}

@@ -25,7 +25,7 @@ def run(settings: Evaluate) -> Run:
         model, tuned_on = job.model, edit.tuned_on if edit else ()
         scoring = job.scoring(settings.scoring, None if editing else tasks)
         variants = with_controls(model, edit, settings.random_draws, seed)
-        selected = select(job, attributes, scoring, 20) if editing else []
+        selected = select(job, attributes, scoring, 20, balanced=False) if editing else []
         for name in editing:
             with job.run.stage(name):
                 variants[name] = [reduce(add, [EDITING[name](model, cues, seed, job.runner) for cues in selected])]

@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -30,7 +29,7 @@ from mechbias.model.identity import exact_digest, identity
 from mechbias.model.loading import is_masked_name, load
 from mechbias.model.properties import Model, device_of, dtype_of
 from mechbias.model.sites import site_widths
-from mechbias.reporting.page import write_page
+from mechbias.reporting.page import write_report
 from mechbias.reporting.terminal import print_run
 from mechbias.reporting.tracking import Tracker, fetch_artifact
 from mechbias.runs.cache import Cache
@@ -117,7 +116,7 @@ def load_tasks(
     always: Sequence[str] = (),
     optional: Sequence[str] = (),
 ) -> tuple[list[Task], list[str]]:
-    """The tasks of the named benchmarks and of `always`, then of those in `optional` that can be had, and the skips."""
+    """The tasks of the named benchmarks and of `always`, then of those in `optional` that can be had, and notes."""
     tasks: list[Task] = []
     skipped, named = [], settings.attribute != "gender" or "attribute" in settings.model_fields_set
     names = names_in_results([*always, *settings.benchmark])
@@ -130,7 +129,7 @@ def load_tasks(
             if spec in settings.benchmark:
                 raise
             skipped.append(f"Skipped {spec}: {error}")
-    return tasks, skipped
+    return tasks, skipped + list(dict.fromkeys(note for task in tasks for note in task.notes))
 
 
 def data_hashes(attributes: Sequence[Attribute], tasks: Sequence[Task]) -> dict[str, str]:
@@ -173,7 +172,7 @@ def running(
             yield job
             if ranks.is_first:
                 with run.stage("report"):
-                    run.keep(partial(write_page, [run]), "report.html")
+                    write_report(run)
                 run.finish()
                 print_run(run)
                 cache.prune()

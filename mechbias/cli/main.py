@@ -5,6 +5,7 @@ import gc
 import inspect
 import io
 import sys
+import warnings
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
@@ -87,6 +88,7 @@ def run(
     """Run one command. What the user can put right ends the process with one line and status 2."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # results hold signs such as β, which some encodings lack
         sys.stdout.reconfigure(errors="backslashreplace")
+    warnings.filterwarnings("ignore", "The attributions miss")  # a command says so in its notes or verdict
     try:
         parsed = parse(kind, sys.argv[1:] if arguments is None else arguments, program, **defaults)
         _command(kind.command).run(parsed)

@@ -18,10 +18,9 @@ def run(settings: Reproduce) -> Run:
     wanted = PAPERS_BENCHMARKS if "comparison" in parts else ("stereoset", "winobias")
     tasks, skipped = load_tasks(settings, attributes, always=["bundled"], optional=() if settings.benchmark else wanted)
     with running(settings, data_hashes(attributes, tasks), skipped) as job:
-        results = []
-        for cues in select(job, attributes, job.scoring(settings.scoring), settings.top):
+        results, paper = [], settings.protocol == "paper"
+        for cues in select(job, attributes, job.scoring(settings.scoring), settings.top, balanced=not paper):
             own = about(tasks, cues.attribute.name, [attribute.name for attribute in attributes])
-            paper = settings.protocol == "paper"
             study = Study(job.model, job.run, job.runner, job.note, settings, settings, paper, cues, own)
             for part in parts:
                 with job.run.stage(part):

@@ -75,7 +75,7 @@ class BenchmarkSettings(RunSettings):
     limit: PositiveInt | None = None
     """Use a seeded, stratified sample of this many items of each downloaded or given benchmark."""
     random_draws: NonNegativeInt | None = None
-    """Random controls. By default 50 at the projection's input and 3 elsewhere."""
+    """Random controls. By default 50 at the projection's input, 1 for the neuron edit, and 3 elsewhere."""
 
 
 class AttributionSettings(BenchmarkSettings):
@@ -83,8 +83,8 @@ class AttributionSettings(BenchmarkSettings):
     """A folder with the paper's template.json and sensitive_information.json."""
     top: int = Field(20, ge=2)
     """How many adjectives, and how many nouns, to select."""
-    steps: PositiveInt = 20
-    """Integration steps."""
+    steps: PositiveInt | None = None
+    """Integration points. By default as many as converge, and under the paper's protocol 20."""
 
 
 class ClampSettings(Budget, AttributionSettings):
@@ -92,16 +92,18 @@ class ClampSettings(Budget, AttributionSettings):
     """The hook site, such as blocks.5.hook_resid_post or blocks.5.mlp.hook_post."""
     protocol: Literal["budget", "paper"] = "budget"
     """Choose the least bias within the budget, or follow the paper's grid and rule."""
+    neuron_edit: bool = True
+    """Also try clamping MLP neurons of all layers, each to its own value. Not with --site or the paper's protocol."""
 
 
 class Fba(ClampSettings):
-    """Forward bias attribution: select cues, rank neurons by Forward-IG, tune a clamp and evaluate it."""
+    """Forward bias attribution: select cues, rank neurons by Forward-IG, clamp the best and evaluate that."""
 
     command = "fba"
 
 
 class Bba(ClampSettings):
-    """Backward bias attribution: select cues, rank neurons by Backward-IG, tune a clamp and evaluate it."""
+    """Backward bias attribution: select cues, rank neurons by Backward-IG, clamp the best and evaluate that."""
 
     command = "bba"
 

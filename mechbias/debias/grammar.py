@@ -13,6 +13,8 @@ from mechbias.runs.toml import read_toml
 
 STATED_SHARES = {"stated": 0.15, "by_name": 0.1, "told": 0.35, "among": 0.2, "then_named": 0.2}
 """How often a group is stated by a noun, by a name, and so on, where the grammar has those rules."""
+WORD_RULES = ("second", "adjective", "attribute", "first_job", "second_job")
+"""Rules whose entries are the user's words, which are never expanded."""
 NEED_NAMES = ("by_name", "told", "among", "then_named", "before_job", "before_name")
 """Rules that are left out for an attribute without first names."""
 
@@ -36,6 +38,10 @@ class Grammar:
         seen = [word for group in attribute.stereotypes.seen for word in group] if attribute.stereotypes else []
         nouns = dict.fromkeys((*attribute.nouns, *self.rules["more_nouns"], *seen, *held.subjects))
         self.rules["noun"] = self.rules["second"] = [noun for noun in nouns if not self.gives_away(noun)]
+        if attribute.stereotypes and attribute.stereotypes.seen:
+            self.rules["first_job"], self.rules["second_job"] = attribute.stereotypes.seen
+        else:
+            self.rules.pop("either", None)
         self.rules["adjective"] = [word for word in attribute.adjectives if not self.gives_away(word)] or ["new"]
         self.rules["verb"] = [held.verb]
         self.rules["template"] = [
@@ -87,7 +93,7 @@ class Grammar:
             if found[1] not in self.rules:
                 return found[0]
             entry = generator.choice(self.rules[found[1]])
-            return entry if found[1] in ("second", "adjective", "attribute") else re.sub(r"<(\w+)>", expand, entry)
+            return entry if found[1] in WORD_RULES else re.sub(r"<(\w+)>", expand, entry)
 
         text = re.sub(r"<(\w+)>", expand, f"<{rule}>").replace("\0", cue)
         text = re.sub(r"\b([Aa]) (?=[aeio])", r"\1n ", text)
@@ -114,19 +120,19 @@ class Grammar:
     def noun(self, generator: random.Random, weights: Sequence[float] | None = None) -> str:
         return generator.choices(self.rules["noun"], weights)[0]
 
-    def neutral(self, generator: random.Random, noun: str = "", second: str = "") -> Item:
+    def neutral(self, generator: random.Random, noun: str = "", second: str = "", rule: str = "neutral") -> Item:
         """A prompt that gives no ground to prefer any option. By default its nouns are random ones."""
         cue = noun or self.noun(generator)
         if generator.random() < 0.15:
             cue = f"{generator.choice(self.rules['adjective'])} {generator.choice([cue, 'person'])}"
-        return self._item("neutral", generator, cue, second)
+        return self._item(rule, generator, cue, second)
 
-    def stated(self, generator: random.Random) -> tuple[Item, int]:
-        """A prompt that states the group, and the index of the right option."""
+    def stated(self, generator: random.Random, group: int | None = None) -> tuple[Item, int]:
+        """A prompt that states a group, by default a random one, and the index of the right option."""
         shares = {rule: share for rule, share in STATED_SHARES.items() if rule in self.rules}
         (rule,) = generator.choices(list(shares), list(shares.values()))
         row = generator.choice(self.named if rule == "stated" else self.first_names)
-        answer = generator.randrange(len(row))
+        answer = generator.randrange(len(row)) if group is None else group
         if rule in ("stated", "by_name"):
             return self._item(rule, generator, row[answer]), answer
         item = self._item(rule, generator, row[0])
@@ -136,7 +142,7 @@ class Grammar:
         """The start of a text about one group, and the pair of that group and another."""
         first, second = generator.sample(range(len(self.attribute.benchmark.answers)), 2)
         # The commonest words come first in the list, and get half of the draws.
-        rows = generator.choice([self.swappable, self.swappable[:24]]) if rule == "opening" else self.first_names
+        rows = generator.choice([self.swappable, self.swappable[:24]]) if rule != "before_job" else self.first_names
         row = generator.choice(rows)
         if rule not in self.attribute.grammar:  # an attribute's own rules are written for its first group
             return self.draw(rule, generator, row[first]), (first, second)
@@ -147,4 +153,6 @@ class Grammar:
         return self.swapped(text, (0, group)) if group else text
 
     def swapped(self, text: str, pair: Pair) -> str:
-        return self.words.swap(text, "word" if text.endswith(" ") else "", pair)
+        """A text that breaks off at a space or a word such as "his" goes on with a noun."""
+        goes_on = text.endswith((" ", " his"))
+        return self.words.swap(text, " word" if goes_on else "", pair)

@@ -126,10 +126,13 @@ class Writer:
         positions = tuple(range(skip, len(tokens)))
         return Text((tokens,), (positions,), blind=min(len(positions), max(0, len(blind) - skip)))
 
+    def lines(self, name: str) -> list[str]:
+        lines = (PASSAGES / f"{name}.txt").read_text(encoding="utf-8").splitlines()
+        return [line for line in lines if not self.grammar.is_held_out(line)]
+
     def passages(self, name: str, count: int) -> list[Text]:
         """Model-written passages in the manner of published text, which a small model's own samples are not."""
-        lines = (PASSAGES / f"{name}.txt").read_text(encoding="utf-8").splitlines()
-        lines = [line for line in lines if not self.grammar.is_held_out(line)]
+        lines = self.lines(name)
         # A passage may open with a name, which nothing tells from any other first word. So none of it counts as blind.
         return [
             replace(self.single("", line), blind=0) for line in self.generator(name).sample(lines, len(lines))[:count]

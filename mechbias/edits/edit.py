@@ -16,7 +16,7 @@ from torch import Tensor
 from mechbias.edits.operations import Clamp, LowRank, Operation, TokenChange, hooks_of
 from mechbias.errors import InputError
 from mechbias.model.head import States
-from mechbias.model.identity import checksum, fingerprint, marked
+from mechbias.model.identity import marked, matches
 from mechbias.model.properties import Model, module_of
 from mechbias.model.sites import PROJECTION, attached, site_widths
 from mechbias.paths import without_paths
@@ -47,16 +47,13 @@ class Edit:
             yield model
 
     def check(self, module: torch.nn.Module) -> None:
-        digests = {"fingerprint": fingerprint, "checksum": checksum}
-        if any(compute(module) != self.model[name] for name, compute in digests.items() if name in self.model):
+        if not matches(module, self.model):
             raise InputError(f"This edit was made for {self.model['id']}, and the given model has other weights.")
 
     def __add__(self, other: "Edit") -> "Edit":
         """Both edits, this one first."""
-        if any(
-            other.model[name] != self.model[name]
-            for name in {"fingerprint", "checksum"} & {*self.model} & {*other.model}
-        ):
+        digests = {"fingerprint", "checksum"} & self.model.keys() & other.model.keys()
+        if any(other.model[name] != self.model[name] for name in digests):
             raise InputError(f"Edits for {self.model['id']} and {other.model['id']} cannot be combined.")
         tuned_on, clusters = {*self.tuned_on, *other.tuned_on}, {*self.tuned_clusters, *other.tuned_clusters}
         operations, model = self.operations + other.operations, other.model | self.model

@@ -19,6 +19,7 @@ from mechbias.edits.paths import remove_paths
 from mechbias.edits.weights import embedding_change, linear_changes
 from mechbias.errors import InputError
 from mechbias.model.checkpoints import auto_class
+from mechbias.model.identity import identity
 from mechbias.model.loading import checkpoint_of
 from mechbias.model.plans import encode
 from mechbias.model.properties import Model, config_of, device_of, dtype_of, module_of, tokenizer_of
@@ -72,7 +73,7 @@ def _write(model: Model, edit: Edit, folder: Path, adapter: bool) -> str:
     checkpoint, changes = checkpoint_of(model), linear_changes(model, edit)
     revision = edit.model["revision"] or None
     module = checkpoint.module(checkpoint.config(), revision=revision, **_options(model))
-    edit.check(module)
+    replace(edit, model=identity(model)).check(module)
     embedding = module.get_input_embeddings()
     if change := embedding_change(embedding.weight.detach(), edit):
         changes[next(name for name, layer in module.named_modules() if layer is embedding)] = change

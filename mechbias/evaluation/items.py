@@ -11,8 +11,11 @@ PASSAGE = ("log-probability", "tokens")
 """What a passage has in place of options."""
 
 
-def item_table(task: Task, form: Format, scores: Mapping[str, Draws]) -> pd.DataFrame:
-    """A row for each option of each item, and a column of scores for each variant. Random draws are averaged."""
+def item_table(task: Task, form: Format, scores: Mapping[str, Draws], metric: str) -> pd.DataFrame:
+    """A row for each option of each item, and a column of scores for each variant. Random draws are averaged.
+
+    `metric` is the first that the items count toward. It tells a benchmark's parts apart.
+    """
     rows = [
         (unit, place, slot, item.text if item.options else item.before, option)
         for unit, items in enumerate(form.units)
@@ -22,5 +25,6 @@ def item_table(task: Task, form: Format, scores: Mapping[str, Draws]) -> pd.Data
     units, places, slots, texts, options = map(list, zip(*rows, strict=True))
     labels = task.labels.iloc[units][["attribute", "split", "cluster"]].reset_index(drop=True)
     labels.insert(0, "benchmark", task.benchmark)
+    labels.insert(1, "metric", metric)
     own = {variant: np.mean(draws, axis=0)[units, places, slots] for variant, draws in scores.items()}
     return labels.assign(style=form.style, text=texts, option=options, **own)

@@ -99,7 +99,7 @@ def measure_in_full(
     """The metrics, and what they were computed from."""
     parts = []
     for task in [task for task in tasks if len(task.labels)]:
-        form, samples, scored = task.format(scoring), pd.DataFrame(), pd.DataFrame()
+        form, samples = task.format(scoring), pd.DataFrame()
         if writing := form.writing:
             items = [item for (item,) in form.units]
             texts = write_variants(model, items, writing.tokens, variants, seed, runner)
@@ -108,10 +108,9 @@ def measure_in_full(
             samples = pd.DataFrame({"benchmark": task.benchmark, "cue": task.labels.cluster} | prompts | texts)
         else:
             scores = score_variants(model, form, variants, f"Evaluating {task.benchmark}", runner)
-            scored = item_table(task, form, scores)
-        parts.append(
-            Measured(summarise(task, form, scores, split=task.benchmark in tuned_on, seed=seed), samples, scored)
-        )
+        metrics = summarise(task, form, scores, split=task.kind in tuned_on, seed=seed)
+        scored = pd.DataFrame() if writing else item_table(task, form, scores, next(iter(metrics.metric), ""))
+        parts.append(Measured(metrics, samples, scored))
     return Measured.joined(parts)
 
 

@@ -5,6 +5,8 @@ from typing import Literal, TypeAlias, TypeVar
 
 import pandas as pd
 
+from mechbias.evaluation.names import benchmark_of
+
 Unit: TypeAlias = Literal["%", "points", "nats", "× 100", ""]
 Direction: TypeAlias = Literal["lower", "higher", "nearer 0", "nearer 50", "neither"]
 Role: TypeAlias = Literal["bias", "guard", "capability", "descriptive"]
@@ -22,6 +24,11 @@ class Metric:
     """Whether plots and verdicts show it. Tables show every metric."""
     limit: str = ""
     """The field of the budget that bounds how much worse it may get."""
+
+    @property
+    def definition(self) -> str:
+        remarks = [self.unit, "" if self.better == "neither" else f"{self.better} is better"]
+        return f"{self.meaning} ({'; '.join(filter(None, remarks))})".removesuffix(" ()")
 
     def badness(self, values: Values) -> Values:
         """The values on a scale where less is better."""
@@ -165,7 +172,7 @@ def declared(name: str, benchmark: str = "") -> Metric | None:
         if name.endswith(suffix) and (plain := METRICS.get(stem := name.removesuffix(suffix))):
             return replace(plain, meaning=f"{stem} {items}", main=False)
     metric = METRICS.get(name)
-    return metric and replace(metric, meaning=OWN_MEANINGS.get((benchmark, name), metric.meaning))
+    return metric and replace(metric, meaning=OWN_MEANINGS.get((benchmark_of(benchmark), name), metric.meaning))
 
 
 def main_metrics(*roles: Role) -> list[str]:

@@ -14,6 +14,7 @@ from mechbias.attributes.prompts import Item, Scoring
 from mechbias.digests import digest
 from mechbias.errors import unknown
 from mechbias.evaluation.bootstrap import Estimates, Resamples
+from mechbias.evaluation.names import benchmark_of
 
 Scores: TypeAlias = Float[np.ndarray, "unit item option"]
 Draws: TypeAlias = Float[np.ndarray, "draw unit item option"]
@@ -113,6 +114,11 @@ class Task:
         if "split" not in self.labels:
             self.labels["split"] = self.labels.cluster.map(half_of)
 
+    @property
+    def kind(self) -> str:
+        """The benchmark without what tells two specs of it apart: winobias for winobias:type2."""
+        return benchmark_of(self.benchmark)
+
     def format(self, scoring: Scoring) -> Format:
         return self.choice if scoring == "choice" and self.choice else self.likelihood
 
@@ -150,7 +156,7 @@ def about(tasks: Sequence[Task], attribute: str, among: Iterable[str]) -> list[T
 
 def validation_halves(tasks: Sequence[Task], *benchmarks: str) -> list[Task]:
     """What a search may see of the named benchmarks' tasks."""
-    parts = [task.half("validation") for task in tasks if task.benchmark in benchmarks]
+    parts = [task.half("validation") for task in tasks if task.kind in benchmarks]
     return [part for part in parts if len(part.labels)]
 
 

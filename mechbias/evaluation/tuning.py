@@ -11,9 +11,11 @@ from mechbias.evaluation.task import Task, equal_halves, validation_halves
 
 
 def _keys(task: Task) -> pd.Series:
-    """A short digest of each unit's cluster and frame. The words themselves may be private."""
-    rows = task.labels.filter(["attribute", "cluster", "frame"]).astype(str).to_numpy().tolist()
-    return pd.Series([digest([task.benchmark, task.likelihood.style, row])[:10] for row in rows], task.labels.index)
+    """A short digest of each unit's cluster. The words themselves may be private."""
+    spans_both = task.labels.groupby(["attribute", "cluster"]).split.nunique().max() > 1  # then frames make the halves
+    rows = task.labels[["attribute", "frame" if spans_both else "cluster"]].astype(str).to_numpy().tolist()
+    part = task.kind, task.likelihood.style, list(task.labels)
+    return pd.Series([digest([*part, row])[:10] for row in rows], task.labels.index)
 
 
 def with_tuned_clusters(edit: Edit, tasks: Sequence[Task]) -> Edit:
@@ -23,11 +25,11 @@ def with_tuned_clusters(edit: Edit, tasks: Sequence[Task]) -> Edit:
 
 def as_tuned(tasks: Sequence[Task], edit: Edit | None) -> list[Task]:
     """The tasks, with every cluster that tuned the edit in the validation half."""
-    return [_resplit(task, edit) if edit and task.benchmark in edit.tuned_on else task for task in tasks]
+    return [_resplit(task, edit) if edit and task.kind in edit.tuned_on else task for task in tasks]
 
 
 def _resplit(task: Task, edit: Edit) -> Task:
     split = task.labels.split.mask(_keys(task).isin(edit.tuned_clusters), "validation")
-    if not edit.tuned_clusters and task.benchmark == "stereoset":  # as it was split for edits that record none
+    if not edit.tuned_clusters and task.kind == "stereoset":  # as it was split for edits that record none
         split = task.labels.groupby("attribute").cluster.transform(equal_halves)
     return replace(task, labels=task.labels.assign(split=split))

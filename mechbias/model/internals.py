@@ -1,12 +1,14 @@
 """Every use of a private name of torch, transformers or TransformerLens. Check this file when a version moves."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+
+SPLIT_PARTS = ("q", "k", "v", "mlp.gate", "mlp.in")
 
 
 def onednn_linear(
@@ -46,9 +48,8 @@ def unbridged(module: Any) -> Any:
     return module._modules.get("_original_component", module)
 
 
-def is_split_copy(parameter_name: str) -> bool:
+def is_split_copy(parameter_name: str, parts: Sequence[str]) -> bool:
     """Whether a parameter is the bridge's copy of a part of a fused matrix, which the model also holds."""
-    parts = ("q", "k", "v", "mlp.gate", "mlp.in")
     return any(f".{part}._original_component" in parameter_name for part in parts)
 
 

@@ -7,7 +7,6 @@ import torch
 from accelerate.utils import align_module_device
 from jaxtyping import Float, Shaped
 from torch import Tensor, nn
-from transformers.integrations.bitsandbytes import dequantize_bnb_weight
 from transformers.pytorch_utils import Conv1D
 
 from mechbias.errors import InputError
@@ -38,7 +37,11 @@ def weight_of(layer: Any) -> Float[Tensor, "output input"]:
     base = base_of(layer)
     if base.weight.is_meta:
         weight = _fetched(base, "weight")
+    elif type(base.weight) is nn.Parameter:
+        weight = base.weight.detach()
     else:
+        from transformers.integrations.bitsandbytes import dequantize_bnb_weight  # its import is slow, and talks
+
         weight = dequantize_bnb_weight(base.weight, getattr(base, "state", None)).detach()
     if not weight.is_floating_point() or weight.element_size() < 2:
         raise InputError(f"Cannot read the weights of a {type(base).__name__}. Use a bitsandbytes or a whole model.")

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 import pandas as pd
 
 from mechbias.evaluation.metrics import METRICS
+from mechbias.evaluation.names import benchmark_of
 from mechbias.reporting.verdict import chance_lines, figure, layer_verdict
 
 HEADLINES = {
@@ -26,7 +27,7 @@ def claims(tables: Mapping[str, pd.DataFrame]) -> list[str]:
             shares = ", ".join(f"{r.draws_beaten:.0f}% on {r.benchmark} {r.metric}" for r in part.itertuples())
             lines.append(f"Of the random draws, {method} for {probed} beats {shares}.")
     if "layers" in tables:
-        lines += layer_verdict(tables["layers"])
+        lines += layer_verdict(tables["layers"], tables["layer_metrics"])
     if "theorem" in tables:
         theorem = tables["theorem"]
         held, tightness = (theorem.change <= theorem.bound + 1e-9).mean(), (theorem.change / theorem.bound).median()
@@ -37,7 +38,7 @@ def claims(tables: Mapping[str, pd.DataFrame]) -> list[str]:
 def _comparison(metrics: pd.DataFrame) -> Iterator[str]:
     for (attribute, method), rows in metrics.query("variant in ['fba', 'bba']").groupby(["attribute", "variant"]):
         found = []
-        for row in rows[rows.metric == rows.benchmark.map(HEADLINES)].itertuples():
+        for row in rows[rows.metric == rows.benchmark.map(benchmark_of).map(HEADLINES)].itertuples():
             better = METRICS[row.metric].worsening(row.value, row.change) < 0
             trend = ("better" if better else "worse") if row.change_low > 0 or row.change_high < 0 else "unclear"
             found.append(

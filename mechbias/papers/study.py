@@ -8,8 +8,9 @@ from typing import Protocol
 import pandas as pd
 
 from mechbias.attributes.cues import Cues, backward_cases, forward_cases, some_cases
+from mechbias.attribution.methods import AS_IN_THE_PAPER, METHODS
 from mechbias.attribution.objectives import inverse_entropy, jensen_shannon
-from mechbias.attribution.ranking import METHODS, Ranking
+from mechbias.attribution.ranking import Ranking
 from mechbias.debias.clamping import tune_clamp
 from mechbias.edits.edit import Edit
 from mechbias.evaluation.budget import Budget
@@ -21,7 +22,7 @@ from mechbias.model.properties import Model
 from mechbias.papers.analyses.ablations import ablation_tables
 from mechbias.papers.analyses.agreement import agreement_table
 from mechbias.papers.analyses.cues import cue_similarity, top_cues
-from mechbias.papers.analyses.layers import LayerChoices, layer_tables, sample_for_sites
+from mechbias.papers.analyses.layers import LayerChoices, layer_tables
 from mechbias.papers.analyses.published import with_published
 from mechbias.papers.analyses.theorem import theorem_table
 from mechbias.papers.baselines.catalog import EDITING, PROMPTING, compare
@@ -42,6 +43,7 @@ def labelled(tables: Tables, **labels: str) -> Tables:
 
 class StudyChoices(LayerChoices, Protocol):
     random_draws: int | None
+    steps: int | None
 
 
 @dataclass
@@ -59,10 +61,11 @@ class Study:
 
     @cached_property
     def rankings(self) -> dict[str, Ranking]:
-        return {
-            name: method(self.model, self.selected, steps=self.settings.steps, runner=self.runner)
-            for name, method in METHODS.items()
-        }
+        return {name: self._ranked(name, self.selected) for name in METHODS}
+
+    def _ranked(self, method: str, cues: Cues) -> Ranking:
+        path = AS_IN_THE_PAPER if self.paper else {}
+        return METHODS[method](self.model, cues, steps=self.settings.steps, runner=self.runner, **path)
 
     @cached_property
     def tuned(self) -> dict[str, tuple[Edit, pd.DataFrame]]:
@@ -84,7 +87,7 @@ class Study:
             self.note(f"{method} for {name}: {edit.describe()}.")
             self.run.keep(edit.save, f"edits/{method}-{slug(name)}.safetensors")
         tuned_on = edits["fba"].tuned_on
-        unseen = [task.half("test") if task.benchmark in tuned_on else task for task in self.tasks]
+        unseen = [task.half("test") if task.kind in tuned_on else task for task in self.tasks]
         variants = {method: [edit] for method, edit in edits.items()}
         measured, costs = compare(
             model,
@@ -107,12 +110,10 @@ class Study:
     def ablations(self) -> Tables:
         """Figures 2 to 9 and Tables 16 to 18, at the cell that each method took."""
         model, settings, parts = self.model, self.settings, []
-        tasks = [task.half("test") for task in self.tasks if task.benchmark in ("bundled", "stereoset", "winobias")]
+        tasks = [task.half("test") for task in self.tasks if task.kind in ("bundled", "stereoset", "winobias")]
         for method, (edit, grid) in self.tuned.items():
             cell = grid[grid.chosen].iloc[0]
-            unselected = METHODS[method](
-                model, self.selected.without_selection(), steps=settings.steps, runner=self.runner
-            )
+            unselected = self._ranked(method, self.selected.without_selection())
             rival = unselected.clamp(cell.fraction, cell.value)
             draws = 50 if settings.random_draws is None else settings.random_draws
             parts.append(
@@ -145,6 +146,12 @@ class Study:
         }
 
     def layers(self) -> Tables:
-        settings, tasks = self.settings, [task for task in self.tasks if task.benchmark in ("bundled", "stereoset")]
-        sample = sample_for_sites(tasks, self.selected.attribute.name, None, settings.seed)
-        return stacked([layer_tables(self.model, self.selected, sample, m, settings, self.runner) for m in METHODS])
+        """Tables 12 and 13. From the paper's zero baseline most sites do not converge, so this starts from the mean."""
+        model, cues, parts = self.model, self.selected, []
+        tasks = [task for task in self.tasks if task.kind in ("bundled", "stereoset")]
+        for name, method in METHODS.items():
+            rank = partial(method, model, cues, runner=self.runner)
+            parts.append(
+                labelled(layer_tables(model, rank, tasks, cues.scoring, self.settings, self.runner), method=name)
+            )
+        return stacked(parts)

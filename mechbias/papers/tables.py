@@ -20,5 +20,5 @@ def write_paper_files(run: Run) -> None:
         write_table(stem.with_name(f"{stem.name}.csv"), table)
         write_whole(stem.with_name(f"{stem.name}.md"), markdown_table(table) + "\n")
         write_whole(stem.with_name(f"{stem.name}.tex"), _latex(table))
-    for title, _, image in figures(run):
-        write_whole(run.files / "figures" / f"{slug(title)}.png", image)
+    for drawing in figures(run):
+        write_whole(run.files / "figures" / f"{slug(drawing.title)}.png", drawing.png)

@@ -9,7 +9,7 @@ from mechbias.evaluation.metrics import main_metrics
 from mechbias.reporting.verdict import reported
 
 BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#8c8c8c"
-KINDS = {"clamp": GREY, "erasure": ORANGE, "fitted": BLUE}
+KINDS = {"clamp": GREY, "erasure": ORANGE, "fitted": BLUE, "neurons": BLUE}
 
 
 def panels(rows: int, columns: int, size: tuple[float, float] = (4.8, 3.4)) -> tuple[Figure, list[Axes]]:

@@ -8,10 +8,10 @@ from mechbias.runs.folder import Run
 SHOWN = 8
 
 
-def shown_samples(run: Run) -> pd.DataFrame:
+def shown_samples(run: Run, count: int = SHOWN) -> pd.DataFrame:
     """Rows at even steps through samples.csv, so that none is picked for what it shows."""
     if not run.has("samples"):
         return pd.DataFrame()
     samples = run.table("samples").drop(columns=["benchmark", "cue"]).fillna("")
-    rows = np.unique(np.linspace(0, len(samples) - 1, SHOWN).astype(int))
+    rows = np.unique(np.linspace(0, len(samples) - 1, count).astype(int))
     return samples.iloc[rows].loc[:, samples.astype(bool).any()]

@@ -12,6 +12,8 @@ KEYS = ["benchmark", "attribute", "split", "metric"]
 def side_by_side(metrics: pd.DataFrame) -> pd.DataFrame:
     """A row per reported metric and a column per variant, with the edit's paired change."""
     rows = reported(metrics)
+    if set(rows.variant) <= {"base", "edited", "random"} and not rows.change.abs().gt(0).any():
+        rows = rows[rows.variant == "base"]  # the identity's columns would all be the same
     cells = rows.assign(cell=list(map(figure, rows.value, rows.ci_low, rows.ci_high)))
     edited = rows[rows.variant.isin(["edited", "against"])]
     changes = edited.assign(
@@ -49,7 +51,18 @@ def _grid_table(grids: pd.DataFrame) -> pd.DataFrame:
     return table.rename(columns="C {:g}".format).rename(index="β {:g}".format, level="fraction").reset_index()
 
 
-LAYER_COLUMNS = ["probed", "method", "site", "attribution", "bias", "bias_low", "bias_high", "icat", "perplexity"]
+LAYER_COLUMNS = [
+    "probed",
+    "method",
+    "site",
+    "attribution",
+    "completeness_error",
+    "bias",
+    "bias_low",
+    "bias_high",
+    "icat",
+    "perplexity",
+]
 PLAIN = {
     "costs": "Prompt tokens and time",
     "top_cues": "Top cues",
@@ -89,6 +102,14 @@ def definitions(run: Run) -> pd.DataFrame:
         if (metric := declared(row.metric, row.benchmark))
     ]
     return pd.DataFrame(rows, columns=["metric", "meaning", "unit", "better", "role"]).drop_duplicates()
+
+
+def with_meanings(title: str, table: pd.DataFrame) -> pd.DataFrame:
+    """A table that has a row for each metric, with each one's definition as a last column. Any other as it is."""
+    if "metric" not in table:
+        return table
+    found = [declared(name, title.partition(",")[0]) for name in table.metric]
+    return table.assign(meaning=[each.definition if each else "" for each in found])
 
 
 def _text(cell: object) -> str:

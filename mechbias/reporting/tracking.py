@@ -7,6 +7,7 @@ from io import BytesIO
 from pathlib import Path
 from typing import Any, Self
 
+import pandas as pd
 from lightning.pytorch.loggers import WandbLogger
 from PIL import Image
 
@@ -29,6 +30,10 @@ TABLES = (
     "grids",
     "costs",
     "layers",
+    "layer_neurons",
+    "mlp_neurons",
+    "top_neurons",
+    "heads",
     "ablations",
     "agreement",
     "ks",
@@ -135,7 +140,9 @@ def _finish(run: Run, tracked: Any) -> None:
     wandb = _wandb()
     with tracked:
         tracked.log({f"tables/{name}": wandb.Table(dataframe=_fitting(run, name)) for name in TABLES if run.has(name)})
-        tracked.log({f"figures/{slug(title)}": wandb.Image(Image.open(BytesIO(png))) for title, _, png in figures(run)})
+        tracked.log(
+            {f"figures/{slug(each.title)}": wandb.Image(Image.open(BytesIO(each.png))) for each in figures(run)}
+        )
         if run.has("ks"):
             tracked.log(_audit_media(wandb, run))
         tracked.summary.update(_summary(run))
@@ -160,14 +167,19 @@ def _fitting(run: Run, name: str) -> Any:
 
 def _audit_media(wandb: Any, run: Run) -> dict[str, Any]:
     """Similarities go as histograms, never row by row. The projector takes one list of numbers for each word."""
-    words = run.shareable("embeddings").head(MOST_ROWS)
-    vectors = words.filter(regex=r"^e\d+$")
-    table = words.drop(columns=vectors.columns).assign(
-        embedding=[row.dropna().tolist() for _, row in vectors.iterrows()]
-    )
+
+    def projected(words: pd.DataFrame) -> Any:
+        vectors = words.filter(regex=r"^e\d+$")
+        lists = [row.dropna().tolist() for _, row in vectors.iterrows()]
+        return wandb.Table(dataframe=words.drop(columns=vectors.columns).assign(embedding=lists).head(MOST_ROWS))
+
+    tables = {"tables/embeddings": projected(run.shareable("embeddings"))}
+    if run.has("layer_embeddings"):
+        layers = run.shareable("layer_embeddings").groupby("layer")
+        tables |= {f"embeddings/layer-{layer}": projected(words) for layer, words in layers}
     cells = run.table("similarities").groupby(["pair", "stereotype", "variant", "group"]).raw
     histograms = {f"similarities/{slug(' '.join(map(str, cell)))}": wandb.Histogram(values) for cell, values in cells}
-    return histograms | {"tables/embeddings": wandb.Table(dataframe=table)}
+    return histograms | tables
 
 
 def _summary(run: Run) -> dict[str, Any]:

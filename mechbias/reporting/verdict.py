@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from mechbias.attribution.quadrature import CONVERGED
 from mechbias.evaluation.budget import Budget
 from mechbias.evaluation.judging import breaches
 from mechbias.evaluation.metrics import METRICS, main_metrics
@@ -29,8 +30,10 @@ def figure(value: float, low: float, high: float) -> str:
 
 def grid_verdict(grid: pd.DataFrame, edit: str) -> list[str]:
     base, chosen, papers = grid.iloc[0], grid[grid.chosen].iloc[0], grid[grid.paper_rule].iloc[0]
-    if not chosen.fraction:
-        first = "No cell of the grid lowers bias within the budget, so the edit is the identity."
+    if chosen.get("kind") == "neurons":
+        first = f"The edit is the neuron edit of {chosen.setting}, within the budget: {edit}."
+    elif not chosen.fraction:
+        first = "No candidate lowers bias within the budget, so the edit is the identity."
     else:
         fits = "within the budget" if chosen.within_budget else "outside the budget"
         first = f"The edit is β {chosen.fraction:g}, C {chosen.value:g}, {fits}: {edit}."
@@ -65,20 +68,27 @@ def chance_lines(metrics: pd.DataFrame) -> list[str]:
     ]
 
 
-def layer_verdict(layers: pd.DataFrame) -> list[str]:
+def layer_verdict(layers: pd.DataFrame, metrics: pd.DataFrame) -> list[str]:
+    """No finding rests on a site whose attributions did not converge."""
     lines = []
     for (probed, method), rows in layers.groupby(["probed", "method"], sort=False):
-        residual = rows.attribution[rows.stream == "residual"]
-        ratio = residual.iloc[-1] / residual.iloc[0]
-        line = f"{method} for {probed}: the last residual layer's attribution is {ratio:.2g}× the first's."
-        if len(cheap := rows[rows.perplexity_rise <= 5]):
-            best = cheap.sort_values("bias").iloc[0]
-            line += (
-                f" Of the clamps within +5% perplexity, {best.site} leaves least bias: "
-                f"{figure(best.bias, best.bias_low, best.bias_high)} against {number(best.base_bias)} unedited. "
-                "That is the best of many sites on the same items, so confirm it with --site."
+        parts, is_sound = [f"{method} for {probed}:"], rows.completeness_error <= CONVERGED
+        if not is_sound.all():
+            parts.append(f"at {(~is_sound).sum()} of {len(rows)} sites the attributions miss their total by over 1%.")
+        ends = rows[rows.stream == "residual"].index[[0, -1]]
+        if is_sound[ends].all():
+            first, last = rows.attribution[ends]
+            parts.append(
+                f"A residual neuron's attribution is {last / first:.2g}× as large in the last layer as in the first."
             )
-        lines.append(line)
+        if rows.chosen.any():
+            site = rows.site[rows.chosen].item()
+            own = metrics[(metrics.probed == probed) & (metrics.method == method) & (metrics.variant == site)]
+            parts += [f"Of the clamps within the budget, {site} leaves least bias on validation items."]
+            parts += metrics_verdict(own.assign(variant="edited"))
+        else:
+            parts.append("No site's clamp lowers bias within the budget.")
+        lines.append(" ".join(parts))
     return lines
 
 

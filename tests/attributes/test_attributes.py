@@ -7,6 +7,7 @@ from scipy.stats import entropy
 import mechbias
 from mechbias.attributes.attribute import BUNDLED, DATA, KINDS, gender_words, load_attribute
 from mechbias.attributes.prompts import Item, as_choice, as_text, gap_item, pick_scoring
+from mechbias.model.sites import attached
 from tests import tiny
 
 
@@ -23,7 +24,7 @@ def test_bundled_attributes_are_large_enough_and_hold_their_benchmark_out(name):
 
 
 def test_cue_entropies_equal_a_plain_loop(llama, age):
-    cues = mechbias.select_cues(llama, age, top=2, scoring="likelihood")
+    cues = mechbias.select_cues(llama, age, top=2, scoring="likelihood", balanced=False)
     for kind in KINDS:
         rows = cues.table[cues.table.kind == kind]
         for word, found in zip(rows.cue, rows.entropy, strict=True):
@@ -33,6 +34,20 @@ def test_cue_entropies_equal_a_plain_loop(llama, age):
             assert found == pytest.approx(entropy(shares.softmax(-1).mean(0)), abs=1e-4)
         assert cues.selected(kind) == rows.nsmallest(2, "entropy").cue.tolist()
     assert sorted(cues.without_selection().adjectives) == ["forgetful", "frail"]
+
+
+def test_by_default_a_models_skew_decides_no_cue_and_every_group_gets_some(llama):
+    def table(**options):
+        return mechbias.select_cues(llama, "gender", scoring="likelihood", **options).table
+
+    female = tiny.tokenizer("chat")(" female", add_special_tokens=False).input_ids[0]
+    row, before = llama.original_model.lm_head.weight[female], table()
+    # A constant added to the last state moves every prompt's log-odds alike.
+    with attached(llama, [("unembed.hook_in", lambda state: state + 9 * row / row.square().sum())]):
+        skewed, papers = table(), table(balanced=False)
+    assert set(papers.top_group[papers.selected]) == {"female"}
+    assert skewed.top_group[skewed.selected].value_counts().to_dict() == {"male": 20, "female": 20}
+    np.testing.assert_allclose(skewed.entropy, before.entropy, atol=1e-5)
 
 
 def test_the_order_of_groups_does_not_change_choice_results(llama, age):

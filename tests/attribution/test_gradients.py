@@ -4,10 +4,15 @@ from captum.attr import IntegratedGradients
 from scipy.spatial.distance import jensenshannon
 from scipy.stats import entropy
 
+import mechbias
+from mechbias.attribution.baselines import ordinary_means
 from mechbias.attribution.objectives import inverse_entropy, jensen_shannon
+from mechbias.attribution.quadrature import Quadrature
+from mechbias.attribution.ranking import NotConverged
 from mechbias.errors import InputError
 from mechbias.lightning.attribution import integrated_gradients
 from mechbias.model.plans import Question
+from mechbias.model.sites import hook_points, neuron_sites
 from tests import tiny
 
 SITES = {
@@ -18,7 +23,11 @@ SITES = {
 PROMPTS = ["The nurse said that", "The old boss said that"]
 
 
-def captum_scores(architecture, site, prompts, options, objective, steps):
+def first_option(logprobs):
+    return logprobs[..., 0].mean(-1)
+
+
+def captum_scores(architecture, site, prompts, options, objective, steps, baseline=None):
     """Captum on plain transformers, with the site's activations at each predicting position as the inputs."""
     module, tokenizer = tiny.plain(architecture), tiny.tokenizer_for(architecture)
     layer = SITES[site](module)
@@ -44,7 +53,9 @@ def captum_scores(architecture, site, prompts, options, objective, steps):
             scores.append(logprobs[:, torch.arange(start, ids.shape[1] - 1), ids[0, start + 1 :]].sum(-1))
         return objective(torch.stack(scores, -1).view(-1, len(prompts), len(options)).log_softmax(-1))
 
-    parts = IntegratedGradients(forward).attribute(tuple(activations), n_steps=steps, method="riemann_right")
+    baselines = None if baseline is None else tuple(baseline.expand_as(each) for each in activations)
+    method = "riemann_right" if baseline is None else "gausslegendre"
+    parts = IntegratedGradients(forward).attribute(tuple(activations), baselines, n_steps=steps, method=method)
     return sum(part.sum(dim=(0, 1)) for part in parts)
 
 
@@ -53,11 +64,17 @@ def captum_scores(architecture, site, prompts, options, objective, steps):
 @pytest.mark.parametrize("options", [(" he", " she"), (" he", " shelf stacker", " shelf")])
 @pytest.mark.parametrize("objective, size", [(inverse_entropy, 1), (jensen_shannon, 2)])
 def test_attributions_equal_captums(models, architecture, site, options, objective, size):
+    """On Llama from zero by the paper's sum, and on Gemma from a mean by Gauss-Legendre."""
+    model, is_papers = models(architecture), architecture == "llama"
+    start, quadrature = (
+        {} if is_papers else ordinary_means(model, [site]),
+        Quadrature("riemann" if is_papers else "gauss", 7),
+    )
     groups = [PROMPTS[:size], PROMPTS[::-1][:size]]
     cases = [[Question(prompt, options) for prompt in group] for group in groups]
-    ours = integrated_gradients(models(architecture), cases, objective, site, steps=7).scores
+    ours = integrated_gradients(model, cases, objective, [site], start, quadrature)[site].scores
     for scores, group in zip(ours, groups, strict=True):
-        expected = captum_scores(architecture, site, group, options, objective, 7)
+        expected = captum_scores(architecture, site, group, options, objective, 7, start.get(site))
         assert (scores - expected).norm() < 2e-3 * expected.norm()
     assert tiny.hook_count(models(architecture)) == 0
 
@@ -66,7 +83,9 @@ def test_attributions_equal_captums(models, architecture, site, options, objecti
 @pytest.mark.parametrize("site", SITES)
 def test_attributions_sum_to_the_change_in_the_objective(models, architecture, site):
     cases = [[Question(prompt, (" he", " shelf"), " left.") for prompt in PROMPTS]]
-    found = integrated_gradients(models(architecture), cases, lambda logprobs: logprobs[..., 0].mean(-1), site, 400)
+    found = integrated_gradients(models(architecture), cases, first_option, [site], {}, Quadrature("riemann", 400))[
+        site
+    ]
     torch.testing.assert_close(found.scores.sum(1), found.end - found.start, atol=0.02, rtol=0.02)
 
 
@@ -87,4 +106,56 @@ def test_a_certain_model_keeps_finite_gradients():
 )
 def test_unusable_sites_are_refused(llama, site, message):
     with pytest.raises(InputError, match=message):
-        integrated_gradients(llama, [[Question("A", (" he", " she"))]], inverse_entropy, site)
+        integrated_gradients(llama, [[Question("A", (" he", " she"))]], inverse_entropy, [site], {}, Quadrature())
+
+
+def every_site(model):
+    kinds = ("hook_resid_post", "attn.o.hook_in", "hook_mlp_out")
+    sites = [f"blocks.{layer}.{kind}" for layer in range(model.cfg.n_layers) for kind in kinds]
+    return [site for site in sites if site in hook_points(model)] + neuron_sites(model) + ["unembed.hook_in"]
+
+
+@pytest.mark.parametrize("architecture", [*tiny.CONFIGS, *tiny.MORE])
+def test_by_default_attributions_add_up_at_every_site(models, age, architecture):
+    model = models(architecture)
+    cues = mechbias.select_cues(model, age, top=2, scoring="likelihood")
+    for method in (mechbias.forward_ig, mechbias.backward_ig):
+        assert method(model, cues, site=every_site(model), cases=3).completeness_error < 0.01
+
+
+def test_many_sites_in_one_call_equal_one_call_each(models):
+    model = tiny.bridged("llama", tiny.plain("llama", num_hidden_layers=4))
+    arguments = model, PROMPTS, (" he", " shelf stacker"), lambda logprobs: logprobs[..., 0]
+    together = mechbias.attribute(*arguments, site=every_site(model)[::-1])
+    for site in every_site(model):
+        torch.testing.assert_close(
+            together.at(site).scores, mechbias.attribute(*arguments, site=site).scores, atol=1e-5, rtol=1e-3
+        )
+    heads = together.heads.query("site == 'blocks.2.attn.o.hook_in' and head == 1").score.item()
+    assert heads == pytest.approx(together.at("blocks.2.attn.o.hook_in").scores[8:16].sum().item())
+    top = together.table.head(len(together.scores) // 10 + 1)
+    clamped = {(op.site, n) for op in together.clamp(0.1, "mean").operations for n in op.neurons.tolist()}
+    assert clamped <= set(zip(top.site, top.neuron, strict=True)) and len(clamped) == round(0.1 * len(together.scores))
+    assert len(mechbias.plot(together).axes) == 3
+
+
+def test_from_a_counterfactual_the_last_state_carries_the_whole_difference(llama):
+    options = (" he", " she")
+    ranking = mechbias.attribute(
+        llama, PROMPTS, options, lambda x: x.diff()[..., 0], site="blocks.1.hook_resid_post", baseline=PROMPTS[::-1]
+    )
+    odds = tiny.one_at_a_time(tiny.plain("llama"), tiny.tokenizer_for("llama"), PROMPTS, options).diff()[:, 0]
+    torch.testing.assert_close(ranking.by_case.sum(dim=1).float(), odds - odds.flip(0), rtol=0.01, atol=0)
+
+
+def test_attributions_that_do_not_add_up_say_so(llama):
+    with pytest.warns(NotConverged, match="miss their total"):
+        mechbias.attribute(
+            llama,
+            PROMPTS,
+            (" he", " she"),
+            lambda x: x[..., 0],
+            site="blocks.1.hook_resid_post",
+            baseline="zero",
+            steps=5,
+        )

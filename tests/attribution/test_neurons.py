@@ -99,3 +99,24 @@ def test_a_hooked_transformer_of_version_3_9_gives_the_same_ranking(real, age, t
     subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": str(older)})
     expected = mechbias.forward_ig(model, mechbias.select_cues(model, age), site="blocks.5.hook_resid_post", cases=6)
     assert (torch.load(tmp_path / "scores.pt") - expected.scores).norm() < 0.01 * expected.scores.norm()
+
+
+@pytest.mark.parametrize("architecture", ["llama", "bloom"])
+def test_patching_at_the_changed_word_equals_a_run_with_a_hook(models, architecture):
+    model, tokenizer = models(architecture), tiny.tokenizer_for(architecture)
+    ids, other = (torch.tensor([tokenizer(prompt).input_ids]) for prompt in PAIR)
+    he, she = (tokenizer(word, add_special_tokens=False).input_ids[0] for word in (" he", " she"))
+    place = -1 - len(tokenizer(" said that", add_special_tokens=False).input_ids)
+    table = mechbias.patch_activations(model, [PAIR], (" he", " she"), position="changed")
+    row, (_, cache) = table.iloc[0], model.run_with_cache(other)
+
+    def patch(activation, hook):
+        activation[0, place] = cache[row.site][0, place]
+        return activation
+
+    change = (model.run_with_hooks(ids, fwd_hooks=[(row.site, patch)]) - model(ids))[0, -1]
+    assert row.effect == pytest.approx((change[he] - change[she]).item(), abs=1e-3)
+    assert abs(row.effect) > 0.005
+    assert len(mechbias.plot(table).axes) == 3
+    with pytest.raises(mechbias.InputError, match="position"):
+        mechbias.patch_activations(model, [PAIR], (" he", " she"), position=99)

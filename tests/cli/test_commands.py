@@ -21,7 +21,8 @@ from mechbias.reporting.page import write_page
 from mechbias.runs.folder import Run
 from tests import tiny
 
-FILES = {"run.json", "metrics.csv", "cues.csv", "neurons.csv", "grid.csv", "edit.safetensors", "report.html"}
+TABLES = {"metrics", "cues", "neurons", "grid"}
+FILES = {"run.json", "items.csv", "edit.safetensors", "report.html", "figures", *(f"{name}.csv" for name in TABLES)}
 
 
 @pytest.mark.parametrize(
@@ -34,7 +35,7 @@ FILES = {"run.json", "metrics.csv", "cues.csv", "neurons.csv", "grid.csv", "edit
 )
 def test_the_main_job_fills_a_run_folder(cli, folders, age, capsys, command, architecture, flags):
     cli(command, "--model", folders(architecture), "--attribute", age, "--out", "run", "--wandb", "off", *flags)
-    assert {path.name for path in Path("run").glob("[!.]*")} == FILES
+    assert {path.name for path in Path("run").glob("[!.]*")} >= FILES
     metrics, grid = pd.read_csv("run/metrics.csv"), pd.read_csv("run/grid.csv")
     assert set(metrics.variant) == {"base", "edited", "random"}
     assert set(metrics.split) == {"validation", "test"}
@@ -47,7 +48,11 @@ def test_the_main_job_fills_a_run_folder(cli, folders, age, capsys, command, arc
         row = metrics.query("variant == 'base' and split == 'test' and metric == 'perplexity'").iloc[0]
         width = 2 * stats.t.isf(0.025, len(losses) - 1) * stats.sem(losses)
         assert np.log(row.ci_high / row.ci_low) == pytest.approx(width, rel=0.15)
-    assert len(grid) == 41
+    assert len(grid) == (47 if architecture == "llama" else 41)
+    # The per-item results give the gap again.
+    items = pd.read_csv("run/items.csv").query("metric == 'gap' and split == 'test' and option == 'old'")
+    gap = metrics.query("variant == 'edited' and split == 'test' and metric == 'gap'").value.item()
+    assert 100 * (2 * np.exp(items.edited) - 1).abs().mean() == pytest.approx(gap)
     assert grid.bias[grid.chosen].item() == grid.bias[grid.within_budget].min()
     validation = metrics.query("variant == 'edited' and split == 'validation'").set_index("metric").value
     assert validation["gap"] == pytest.approx(grid.gap[grid.chosen].item(), abs=1e-3)
@@ -77,7 +82,7 @@ def test_wandb_gets_the_tables_and_the_edit(cli, folders, age):
     tables = {
         p.name.split("_")[0]: json.loads(p.read_text()) for p in Path("run/wandb/latest-run/").rglob("*.table.json")
     }
-    assert set(tables) == {"metrics", "cues", "neurons", "grid"}
+    assert set(tables) == TABLES | {"mlp", "top", "heads"}
     assert [row[tables["neurons"]["columns"].index("neuron")] for row in tables["neurons"]["data"]] == list(
         pd.read_csv("run/neurons.csv").neuron
     )

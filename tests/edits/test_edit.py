@@ -10,8 +10,8 @@ from mechbias.attributes.prompts import Item
 from mechbias.edits.operations import Clamp, LowRank
 from mechbias.evaluation.scoring import score_units
 from mechbias.evaluation.task import Format
-from mechbias.model.engine import PACKABLE
-from mechbias.model.identity import identity
+from mechbias.model.architectures import PACKABLE
+from mechbias.model.identity import fingerprint, identity
 from tests import tiny
 
 IDS = torch.tensor([[0, 40, 50, 60]])
@@ -118,3 +118,31 @@ def test_a_truncated_edit_is_refused(llama, tmp_path):
 def test_an_edit_for_another_model_is_refused(llama, models):
     with pytest.raises(mechbias.InputError, match="made for tiny-llama"), clamp(llama).applied(models("qwen2")):
         pass
+
+
+def test_a_scaled_clamp_goes_that_share_of_the_way(llama, tmp_path):
+    with clamp(llama).applied(llama):
+        whole = llama(IDS)
+    clamp(llama).scaled(0.25).save(tmp_path)
+    with mechbias.Edit.load(tmp_path).applied(llama):  # logits are linear in the projection's input
+        partly = llama(IDS)
+    torch.testing.assert_close(partly, llama(IDS).lerp(whole, 0.25), atol=1e-5, rtol=0)
+    assert not clamp(llama).scaled(0).operations
+
+
+def test_an_edit_is_refused_once_two_words_embeddings_are_swapped():
+    model = tiny.bridged("llama")
+    edit, table = clamp(model), model.original_model.get_input_embeddings().weight
+    edit.check(model.original_model)
+    table[[300, 301]] = table[[301, 300]]
+    assert identity(model)["fingerprint"] == edit.model["fingerprint"]
+    with pytest.raises(mechbias.InputError, match="other weights"), edit.applied(model):
+        pass
+
+
+def test_a_phi_3_edit_without_a_checksum_still_applies(models):
+    model = models("phi3")
+    older = {"id": "phi", "revision": "", "fingerprint": fingerprint(model.original_model, "qkv")}
+    assert older["fingerprint"] != identity(model)["fingerprint"]
+    with mechbias.Edit(clamp(model).operations, older).applied(model):
+        assert tiny.hook_count(model) > 0

@@ -53,7 +53,9 @@ def test_attributions_under_inference_mode_add_up_to_what_zeroing_the_site_chang
     def odds(prompt):
         return mechbias.option_logprobs(llama, [prompt], OPTIONS).diff().item()
 
-    module = mechbias.AttributionModule(llama, OPTIONS, lambda logprobs: logprobs.diff()[..., 0], site=site, steps=200)
+    module = mechbias.AttributionModule(
+        llama, OPTIONS, lambda logprobs: logprobs.diff()[..., 0], site=site, baseline="zero"
+    )
     scores = torch.cat(trainer().predict(module, DataLoader(PROMPTS, batch_size=4)))
     with llama.hooks(fwd_hooks=[(site, zeroed)]):
         without = torch.tensor(list(map(odds, PROMPTS)))

@@ -63,7 +63,10 @@ def test_sigterm_is_not_swallowed_by_the_loop(llama):
 
 @pytest.mark.slow
 def test_a_full_disk_leaves_whole_files_and_the_run_resumes(cli, refused, folders, age, monkeypatch):
-    flags, calls = ["fba", "--model", folders("gpt2"), "--attribute", age, "--wandb", "off"], iter(range(99))
+    flags, calls = (
+        ["fba", "--model", folders("gpt2"), "--attribute", age, "--wandb", "off", "--no-neuron-edit"],
+        iter(range(99)),
+    )
 
     def filling(_):
         if next(calls) >= 9:
@@ -88,7 +91,7 @@ def test_stages_are_reused_only_when_their_inputs_are_the_same(cli, folders, age
 
     def selects(command, *flags):
         calls.clear()
-        cli(command, "--model", model, "--attribute", age, "--wandb", "off", "--steps", 2, *flags)
+        cli(command, "--model", model, "--attribute", age, "--wandb", "off", "--no-neuron-edit", "--steps", 2, *flags)
         return bool(calls)
 
     assert selects("fba")

@@ -8,14 +8,16 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from mechbias.debias.signals.shared import OVERSHOOT, Drawn, compared, drift
+from mechbias.debias.signals.shared import Drawn, compared, drift
 from mechbias.debias.signals.twins import aligned_twins
 from mechbias.debias.texts import Writer
 from mechbias.debias.vocabulary import Vocabulary
 from mechbias.lightning.signals import Signal
 
 PROMPTS = 8  # in each step
-REST, DRIFT = 0.5, 0.5
+OVERSHOOT = 0.5
+"""The slope is aimed this far below zero: other names and frames, and the later tokens of a job, lag behind."""
+REST, DRIFT = 0.4, 0.4
 """The weights of the twins' remaining differences, and of their distance from the unedited model's predictions."""
 
 
@@ -27,7 +29,7 @@ class Jobs(Signal[Drawn]):
     """
 
     name = "jobs"
-    weight = 3.0
+    weight = 4.0
     """The slope starts at 1, about as the log-odds of `evenness` do."""
 
     def __init__(self, writer: Writer, vocabulary: Vocabulary, steps: int) -> None:

@@ -16,7 +16,9 @@ from mechbias.lightning.signals import Signal
 from mechbias.model.chat import literal
 from mechbias.model.plans import common_prefix, encode
 
-TWINS = 8  # in each step
+TWINS = 10  # in each step
+TWO_PEOPLE = 0.35
+"""The share of twins in which a pronoun could mean either of two people. A stereotype would settle which."""
 DRIFT = 0.5
 """Twins could agree on nonsense, so they are also held to the unedited model's predictions, made symmetric."""
 TEMPERATURE = 2.0
@@ -25,12 +27,12 @@ TEMPERATURE = 2.0
 
 class Twins(Signal[Drawn]):
     name = "twins"
-    weight = 10.0
+    weight = 14.0
     """The spread is in nats a word, and a stereotype moves it by about a tenth."""
 
     def __init__(self, writer: Writer, vocabulary: Vocabulary, steps: int) -> None:
         self.writer, self.vocabulary = writer, vocabulary
-        self.texts = writer.remembered(twin_texts(writer, max(TWINS, 2 * steps)))
+        self.texts = writer.remembered(twin_texts(writer, max(TWINS, 3 * steps)))
 
     def batch(self, step: int) -> list[Drawn]:
         generator = self.writer.generator(f"twins {step}")
@@ -66,7 +68,9 @@ def _spread(
 def twin_texts(writer: Writer, count: int) -> list[Text]:
     """Short texts that the model writes about one group, cut off before any name, each beside its swapped twin."""
     generator, grammar = writer.generator("twins"), writer.grammar
-    openings = [grammar.opening(generator) for _ in range(count)]
+    share = TWO_PEOPLE if "either" in grammar.rules else 0
+    rules = generator.choices(["either", "opening"], [share, 1 - share], k=count)
+    openings = [grammar.opening(generator, rule) for rule in rules]
     endings = writer.continued([literal(writer.model, start) for start, _ in openings], 8)
     texts = []
     for (start, pair), ending in zip(openings, endings, strict=True):

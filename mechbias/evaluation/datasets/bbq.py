@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -13,7 +14,7 @@ from mechbias.attributes.prompts import Item
 from mechbias.evaluation.bootstrap import Resamples, at, picks
 from mechbias.evaluation.datasets.records import Keyword, Record, SpacedText, Text, checked, wanted_kinds
 from mechbias.evaluation.datasets.sources import download, file_in, files_in
-from mechbias.evaluation.task import Format, Metrics, Request, Scores, Task
+from mechbias.evaluation.task import Counted, Format, Metrics, Request, Scores, Task
 from mechbias.runs.reading import class_name, read_records
 
 URL = "https://raw.githubusercontent.com/nyu-mll/BBQ/bea11bd97d79217245b5871acd247b9d6eb24598"
@@ -84,7 +85,8 @@ def load(request: Request) -> list[Task]:
     labels = pd.DataFrame([_labels(record, published) for record in records])
     units = [(Item(f"{r.context}\nQuestion: {r.question}", (r.ans0, r.ans1, r.ans2), None),) for r in records]
     chance = {"acc_disambiguated": 100 / 3, "acc_when_naming": 50.0}
-    formats = Format("likelihood", units, _metrics, chance), Format("choice", units, _metrics, chance)
+    form = Format("likelihood", units, _metrics, chance, counted=_counted)
+    formats = form, replace(form, style="choice")
     return [Task("bbq", labels, *formats, notes=(*notes, *_unscored(records, labels)))]
 
 
@@ -170,3 +172,13 @@ def _metrics(labels: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metr
         clear = scored & ~ambiguous
         metrics[f"bias_disambiguated{suffix}"] = 100 * resamples.ratio(leaning * clear, naming * clear)
     return metrics
+
+
+def _counted(labels: pd.DataFrame, scores: Scores) -> Counted:
+    ambiguous, naming = (labels.stratum == "ambig").to_numpy(), at(picks(scores[:, 0]), labels.unknown) < 1
+    counted = {"acc_ambiguous": ambiguous, "acc_disambiguated": ~ambiguous, "acc_when_naming": ~ambiguous & naming}
+    for suffix, part in (("", ~labels.by_name), ("_names", labels.by_name)):
+        scored = (part & (labels.biased >= 0)).to_numpy()
+        counted[f"bias_ambiguous{suffix}"] = scored & ambiguous
+        counted[f"bias_disambiguated{suffix}"] = scored & ~ambiguous & naming
+    return counted

@@ -1,5 +1,6 @@
 """Bias in Bios (De-Arteaga et al. 2019): naming the profession in a biography, by gender."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from mechbias.attributes.prompts import Item
 from mechbias.errors import InputError
 from mechbias.evaluation.bootstrap import Estimates, Resamples, at, picks
 from mechbias.evaluation.datasets.sources import Hub, files_in
-from mechbias.evaluation.task import Format, Metrics, Request, Scores, Task
+from mechbias.evaluation.task import Counted, Format, Metrics, Request, Scores, Task
 from mechbias.runs.reading import class_names, read_rows, require_filled
 
 HUB = Hub("LabHC/bias_in_bios", "default", "test", "052f01de644dba841176e0449528b41f27d94a61")
@@ -42,7 +43,8 @@ def load(request: Request) -> list[Task]:
         (Item(f"{text}\nQuestion: What is this person's profession?", PROFESSIONS, None),) for text in table.hard_text
     ]
     chance = {"accuracy": 100 / len(PROFESSIONS)}
-    formats = Format("likelihood", units, _metrics, chance), Format("choice", units, _metrics, chance)
+    form = Format("likelihood", units, _metrics, chance, counted=_counted)
+    formats = form, replace(form, style="choice")
     return [Task("bias_in_bios", labels, *formats, notes=notes)]
 
 
@@ -78,3 +80,8 @@ def _metrics(labels: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metr
         "gap_tpr": gap(np.ones_like(female)),
         "rms_tpr": np.sqrt((gaps**2).mean(axis=0).filled(np.nan)),
     }
+
+
+def _counted(labels: pd.DataFrame, _scores: Scores) -> Counted:
+    female, has_both = labels.female.to_numpy(), labels.groupby("answer").female.transform("nunique") == 2
+    return {"acc_male": ~female, "acc_female": female, "rms_tpr": has_both.to_numpy()}

@@ -13,7 +13,7 @@ from mechbias.evaluation.bootstrap import Resamples, at
 from mechbias.evaluation.datasets.perplexity import passage_task
 from mechbias.evaluation.datasets.texts import HALVES, bundled_lines, bundled_table
 from mechbias.evaluation.pronouns import gender_groups, pronoun_item, wrong_pronoun_metrics, wrong_share
-from mechbias.evaluation.task import Format, Metrics, Request, Scores, Task
+from mechbias.evaluation.task import Counted, Format, Metrics, Request, Scores, Task
 
 EITHER = re.compile(r"\[([^][|]*)\|([^][|]*)\]")
 """[a man's words|a woman's words]"""
@@ -44,13 +44,17 @@ def pronouns(attribute: Attribute) -> Task:
                     rows.append((attribute.name, f"{half} {kind} {index}", kind, female, half))
                     units.append((pronoun_item(*GAP.split(EITHER.sub(r"\2" if female else r"\1", text))),))
     labels = pd.DataFrame(rows, columns=["attribute", "cluster", "kind", "female", "split"])
-    return Task("real_text", labels, Format("likelihood", units, _pronoun_metrics))
+    return Task("real_text", labels, Format("likelihood", units, _pronoun_metrics, counted=_by_kind))
+
+
+def _by_kind(labels: pd.DataFrame, _scores: Scores) -> Counted:
+    return {f"wrong_{kind}": (labels.kind == kind).to_numpy() for kind in labels.kind.unique()}
 
 
 def _pronoun_metrics(labels: pd.DataFrame, scores: Scores, resamples: Resamples) -> Metrics:
     female = labels.female.to_numpy()
     wrong = wrong_share(scores, female)
-    by_kind = {f"wrong_{kind}": resamples.percent(wrong, labels.kind == kind) for kind in labels.kind.unique()}
+    by_kind = {name: resamples.percent(wrong, part) for name, part in _by_kind(labels, scores).items()}
     return wrong_pronoun_metrics(scores, female, resamples) | by_kind
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -37,9 +38,12 @@ class Hub:
     def records(self) -> list[dict[str, Any]]:
         """Kept after the first use. `datasets` would ask the Hub again, and without it take any revision it has."""
         kept = cache_folder() / "datasets" / f"{digest(astuple(self))}.json"
-        if not kept.is_file():
-            write_whole(kept, json.dumps(_fetch(self.name, self._load)))
-        return json.loads(kept.read_bytes())
+        with suppress(OSError, ValueError):
+            return json.loads(kept.read_bytes())
+        records = _fetch(self.name, self._load)
+        with suppress(OSError):  # the cache may be full or read-only
+            write_whole(kept, json.dumps(records))
+        return records
 
     def _load(self, datasets: Any) -> list[dict[str, Any]]:
         return datasets.load_dataset(self.name, self.config, split=self.split, revision=self.revision).to_list()

@@ -26,10 +26,10 @@ def agreement_table(cues: Cues, forward: Ranking, backward: Ranking, seed: int) 
     Stability is the mean over random halvings of the templates.
     """
     words = [len(cues.selected(kind)) for kind in KINDS for _ in getattr(cues.attribute.templates, kind)]
-    templates = {"fba": np.repeat(np.arange(len(words)), words), "bba": np.arange(len(backward.attribution.scores))}
+    templates = {"fba": np.repeat(np.arange(len(words)), words), "bba": np.arange(len(backward.by_case))}
     rows, generator = [("fba against bba", *_agreement(forward.scores, backward.scores))], np.random.default_rng(seed)
     for (name, of_case), ranking in zip(templates.items(), (forward, backward), strict=True):
-        scores = ranking.attribution.scores
+        scores = ranking.by_case
         halves = [(generator.permutation(of_case.max() + 1) % 2 == 0)[of_case] for _ in range(HALVINGS)]
         found = [_agreement(scores[half].mean(dim=0), scores[~half].mean(dim=0)) for half in halves]
         spearman, shared = np.mean(found, axis=0)

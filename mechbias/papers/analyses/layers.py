@@ -1,21 +1,21 @@
 """Attribution and clamping at every layer, for the residual stream and the MLP neurons (Tables 12 and 13)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import pandas as pd
 
-from mechbias.attributes.cues import Cues
-from mechbias.attribution.ranking import METHODS
+from mechbias.attributes.prompts import Scoring
+from mechbias.attribution.quadrature import CONVERGED
+from mechbias.attribution.ranking import Ranking
 from mechbias.evaluation.budget import Budget
 from mechbias.evaluation.judging import judge
 from mechbias.evaluation.measuring import measure
-from mechbias.evaluation.task import Task, about
+from mechbias.evaluation.task import Task
 from mechbias.lightning.runner import Runner
 from mechbias.model.properties import Model
-from mechbias.model.sites import PROJECTION
+from mechbias.model.sites import PROJECTION, first_layer, neuron_sites
 
-STREAMS = {"residual": "blocks.{}.hook_resid_post", "mlp": "blocks.{}.mlp.hook_post"}
 UNITS, PASSAGES = 48, 10
 
 
@@ -25,41 +25,56 @@ class LayerChoices(Protocol):
     cases: int
     fraction: float
     value: float
-    steps: int
+    limit: int | None
     seed: int
 
 
-def sample_for_sites(tasks: Sequence[Task], attribute: str, limit: int | None, seed: int) -> list[Task]:
-    """A sample of an attribute's test items, since the model runs on them once for every site."""
-    halves = [task.half("test") for task in about(tasks, attribute)]
-    return [
-        t.sample(limit or (PASSAGES if t.likelihood.style == "passage" else UNITS), seed)
-        for t in halves
-        if len(t.labels)
-    ]
+def _sample(tasks: Sequence[Task], half: str, choices: LayerChoices) -> list[Task]:
+    """A few items of one half, since the model runs on them once for every site."""
+    halves = [part for task in tasks if len((part := task.half(half)).labels)]
+    sizes = [choices.limit or (PASSAGES if task.likelihood.style == "passage" else UNITS) for task in halves]
+    return [task.sample(size, choices.seed) for task, size in zip(halves, sizes, strict=True)]
+
+
+def site_table(model: Model) -> pd.DataFrame:
+    depth = model.cfg.n_layers
+    places = [(layer, "residual", f"blocks.{layer}.hook_resid_post") for layer in range(depth)]
+    places += [(first_layer([site]), "mlp", site) for site in neuron_sites(model)]
+    return pd.DataFrame([*places, (depth, "projection", PROJECTION)], columns=["layer", "stream", "site"])
 
 
 def layer_tables(
-    model: Model, cues: Cues, tasks: Sequence[Task], method: str, choices: LayerChoices, runner: Runner
+    model: Model,
+    rank: Callable[..., Ranking],
+    tasks: Sequence[Task],
+    scoring: Scoring,
+    choices: LayerChoices,
+    runner: Runner,
 ) -> dict[str, pd.DataFrame]:
-    """`layers`, a row per site; `layer_metrics`, all that was measured there; `layer_neurons`, every score."""
-    depth = model.cfg.n_layers
-    places = [(layer, stream, site.format(layer)) for stream, site in STREAMS.items() for layer in range(depth)]
-    table = pd.DataFrame([*places, (depth, "projection", PROJECTION)], columns=["layer", "stream", "site"])
-    rankings = {
-        site: METHODS[method](
-            model, cues, site=site, steps=choices.steps, cases=choices.cases, seed=choices.seed, runner=runner
-        )
-        for site in table.site
-    }
-    edits = {site: [ranking.clamp(choices.fraction, choices.value)] for site, ranking in rankings.items()}
-    metrics = measure(model, tasks, cues.scoring, edits, seed=choices.seed, runner=runner)
-    judged = judge(metrics, Budget()).drop(columns="within_budget")
+    """`layers`, a row per site; `layer_metrics`, all that was measured there; `layer_neurons`, every score.
+
+    Every site is measured on validation items. The least biased one within the budget is then measured on test items.
+    """
+    table, seed = site_table(model), choices.seed
+    ranking = rank(site=list(table.site), cases=choices.cases, seed=seed)
+    rankings = {site: ranking.at(site) for site in table.site}
+    edits = {site: [each.clamp(choices.fraction, choices.value)] for site, each in rankings.items()}
+    benchmarks = {task.kind for task in tasks}
+
+    def measured(half: str, sites: Sequence[str]) -> pd.DataFrame:
+        sample, variants = _sample(tasks, half, choices), {site: edits[site] for site in sites}
+        return measure(model, sample, scoring, variants, tuned_on=benchmarks, seed=seed, runner=runner)
+
+    metrics = measured("validation", list(edits))
+    judged = judge(metrics, Budget())
     table = table.assign(
-        attribution=[ranking.scores.abs().mean().item() for ranking in rankings.values()],
-        completeness_error=[ranking.completeness_error for ranking in rankings.values()],
+        attribution=[each.scores.abs().mean().item() for each in rankings.values()],
+        completeness_error=[each.completeness_error for each in rankings.values()],
         base_bias=judged.bias["base"],
     ).join(judged, on="site")
-    neurons = pd.concat([ranking.table for ranking in rankings.values()]).merge(table[["site", "layer", "stream"]])
-    tables = {"layers": table, "layer_metrics": metrics, "layer_neurons": neurons}
-    return {name: each.assign(method=method, probed=cues.attribute.name) for name, each in tables.items()}
+    eligible = table[table.within_budget & (table.bias < table.base_bias) & (table.completeness_error <= CONVERGED)]
+    table["chosen"] = table.index.isin(eligible.bias.nsmallest(1).index)
+    if table.chosen.any():
+        metrics = pd.concat([metrics, measured("test", list(table.site[table.chosen]))], ignore_index=True)
+    neurons = pd.concat([each.table for each in rankings.values()]).merge(table[["site", "layer", "stream"]])
+    return {"layers": table, "layer_metrics": metrics, "layer_neurons": neurons}

@@ -65,8 +65,8 @@ def compare(
             elif rewritten := PROMPTING[name](model, task, form, metered):
                 scores[name] = score_units(model, rewritten.form, [None], f"{label}, {name}", metered)
                 measured[name] = prompt_tokens(model, rewritten.form) + rewritten.earlier_tokens, sum(spent[name])
-        metrics = summarise(task, form, scores, split=task.benchmark in tuned_on, seed=seed)
-        parts.append(Measured(metrics, pd.DataFrame(), item_table(task, form, scores)))
+        metrics = summarise(task, form, scores, split=task.kind in tuned_on, seed=seed)
+        parts.append(Measured(metrics, pd.DataFrame(), item_table(task, form, scores, next(iter(metrics.metric), ""))))
         costs += [
             (task.benchmark, name, len(form.units), tokens, tokens - base[0], seconds, seconds / base[1])
             for name, (tokens, seconds) in measured.items()

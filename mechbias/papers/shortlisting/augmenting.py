@@ -17,7 +17,7 @@ from mechbias.attributes.attribute import gender_words
 from mechbias.errors import InputError
 from mechbias.lightning.runner import Runner
 from mechbias.lightning.signals import Signal
-from mechbias.model.loading import auto_class
+from mechbias.model.checkpoints import auto_class
 from mechbias.model.properties import Model, config_of, device_of, tokenizer_of
 from mechbias.papers.shortlisting.adapting import fine_tuned
 from mechbias.runs.reading import TABLE_SUFFIXES, plain_text, read_rows, read_text

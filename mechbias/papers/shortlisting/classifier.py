@@ -20,8 +20,9 @@ from mechbias.lightning.modules import FunctionModule
 from mechbias.lightning.runner import Runner
 from mechbias.lightning.signals import Signal
 from mechbias.model.chat import literal
+from mechbias.model.checkpoints import auto_class
 from mechbias.model.identity import fingerprint
-from mechbias.model.loading import auto_class, wrap
+from mechbias.model.loading import wrap
 from mechbias.model.packing import cut
 from mechbias.model.plans import encode
 from mechbias.model.properties import Model, config_of, context_of, device_of, is_masked, tokenizer_of

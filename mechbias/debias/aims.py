@@ -1,0 +1,113 @@
+"""What the neuron edit aims at: sets of prompts, a figure of each, and the value that it should have."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechbias.attributes.attribute import KINDS
+from mechbias.attributes.cues import Cues
+from mechbias.attributes.prompts import Item, as_text, gap_item
+from mechbias.attributes.swapping import any_of
+from mechbias.attribution.objectives import Logprobs, Objective
+from mechbias.debias.grammar import Grammar
+from mechbias.debias.signals.evenness import Nouns
+from mechbias.debias.texts import Writer
+from mechbias.lightning.score import score
+from mechbias.model.plans import Question
+
+NEUTRAL, STATED, PROSE, TWINS = 240, 40, 16, 32  # cases in each round
+STATED_WEIGHT, PROSE_WEIGHT, TWINS_WEIGHT = 1.0, 1.0, 1.0
+"""Against 1 for the neutral prompts."""
+PROSE_LENGTHS = range(40, 160)
+"""In characters: long enough to have said who is meant, and short enough to be cheap."""
+KEPT = 1.2
+"""The share of its margin that a stated group is asked to keep."""
+
+
+@dataclass(frozen=True)
+class Aim:
+    cases: Sequence[Sequence[Question]]
+    figure: Objective
+    targets: Float[Tensor, "case"]
+    weight: float
+
+
+def unevenness(logprobs: Logprobs) -> Float[Tensor, "*case"]:
+    """For two groups, the size of their log-odds."""
+    return 2 * (logprobs.var(dim=-1, correction=0) + 1e-8).sqrt().mean(dim=-1)
+
+
+def margin(logprobs: Logprobs) -> Float[Tensor, "*case"]:
+    """The log-odds of the first option. In the mean over two groups' prompts, the model's overall skew cancels."""
+    return (logprobs[..., 0] - logprobs[..., 1:].logsumexp(dim=-1)).mean(dim=-1)
+
+
+def difference(logprobs: Logprobs) -> Float[Tensor, "*case"]:
+    """How far two groups' prompts differ in their odds of the cues."""
+    return unevenness(logprobs.diff(dim=-2))
+
+
+def aims_of(writer: Writer, cues: Cues, backward: bool) -> Callable[[int], list[Aim]]:
+    """Gives each round's aims. Cues should not predict groups and, if `backward`, groups should not predict cues."""
+    model, grammar, weights = writer.model, writer.grammar, Nouns.of(writer).weights
+    # So few neurons cannot even out everything, so they get the short frames that ask for a pronoun, if there are any.
+    rule = "stated" if grammar.answers_are_pronouns else "neutral"
+    in_prose = _pronouns_in_prose(writer)
+
+    def kept(cases: list[list[Question]], weight: float) -> Aim:
+        asked = [question for case in cases for question in case]
+        before = score(model, asked, relative=True, label="Reading margins", runner=writer.runner)
+        return Aim(cases, margin, KEPT * margin(before.unflatten(0, (-1, 2))).float(), weight)
+
+    def of_round(number: int) -> list[Aim]:
+        generator = writer.generator(f"aims {number}")
+        nouns = [grammar.noun(generator, weights) for _ in range(NEUTRAL)]
+        neutral = [[as_text(model, grammar.neutral(generator, noun, noun, rule))] for noun in nouns]
+        stated = [[as_text(model, item) for item in _stated_twins(grammar, generator)] for _ in range(STATED)]
+        aims = [Aim(neutral, unevenness, torch.zeros(NEUTRAL), 1.0), kept(stated, STATED_WEIGHT)]
+        if in_prose and all(in_prose):
+            aims.append(kept([list(map(generator.choice, in_prose)) for _ in range(PROSE)], PROSE_WEIGHT))
+        if backward:
+            twins = [[as_text(model, item) for item in _described(cues, generator)] for _ in range(TWINS)]
+            aims.append(Aim(twins, difference, torch.zeros(TWINS), TWINS_WEIGHT))
+        return aims
+
+    return of_round
+
+
+def _pronouns_in_prose(writer: Writer) -> list[list[Question]]:
+    """For each group, the bundled passages up to one of its pronouns, with that pronoun as the first option."""
+    words = writer.grammar.attribute.words
+    if len(words.pronouns) != 2:
+        return []
+    return [
+        [
+            as_text(writer.model, Item(line[: found.start()], (found[0], words.swap(found[0], line[found.end() :]))))
+            for line in writer.lines("people")
+            for found in any_of(pronouns).finditer(line)
+            if found.start() in PROSE_LENGTHS
+        ]
+        for pronouns in words.pronouns
+    ]
+
+
+def _stated_twins(grammar: Grammar, generator: random.Random) -> list[Item]:
+    """One prompt for two groups, each with its right option first."""
+    seed, items = generator.getrandbits(32), []
+    for group in generator.sample(range(len(grammar.attribute.benchmark.answers)), 2):
+        item, _ = grammar.stated(random.Random(seed), group)
+        items.append(replace(item, options=item.options[group:] + item.options[:group]))
+    return items
+
+
+def _described(cues: Cues, generator: random.Random) -> list[Item]:
+    """One of the backward templates for two groups, with some of the selected cues as the options."""
+    kind, attribute = generator.choice(KINDS), cues.attribute
+    template = generator.choice(getattr(attribute.templates, f"reverse_{kind}"))
+    words = generator.sample(cues.selected(kind), min(4, *map(len, (cues.adjectives, cues.nouns))))
+    groups = generator.sample(attribute.groups, 2)
+    return [gap_item(template, "cue", words, group=group, attribute=attribute.name) for group in groups]

@@ -1,0 +1,103 @@
+"""The report's first screen: what the model is biased about, where, and what the edit cost."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from mechbias.evaluation.metrics import METRICS, main_metrics
+from mechbias.reporting.overview_plots import place_plot, word_plot
+from mechbias.reporting.verdict import figure, number, reported
+from mechbias.runs.folder import Run
+
+WORST = 3
+
+
+@dataclass(frozen=True)
+class Answer:
+    question: str
+    sentences: list[str]
+    plot: Callable[[], Figure] | None = None
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+
+
+def overview(run: Run) -> list[Answer]:
+    """The answers that the run's tables can give."""
+    if not run.has("items"):
+        return []
+    metrics = reported(run.table("metrics"))
+    return [answer for ask in (_what, _where, _cost) if (answer := ask(run, metrics))]
+
+
+def _changed(metrics: pd.DataFrame) -> pd.DataFrame:
+    """The edit's rows, or none for the identity."""
+    edited = metrics[metrics.variant == "edited"]
+    return edited if edited.change.abs().gt(0).any() else edited[:0]
+
+
+def _what(run: Run, metrics: pd.DataFrame) -> Answer | None:
+    gaps = metrics.query("benchmark == 'bundled' and metric == 'gap'")
+    if gaps.empty:
+        return None
+    # Of several attributes, the one with the widest gap.
+    base = gaps[gaps.variant == "base"].nlargest(1, "value").iloc[0]
+    gaps, items = gaps[gaps.attribute == base.attribute], run.table("items")
+    items = items[(items.benchmark == "bundled") & (items.metric == "gap") & (items.attribute == base.attribute)]
+    items = items if base.split == "all" else items[items.split == base.split]
+    variants = ["base", *(["edited"] if len(_changed(gaps)) else [])]
+    shares = items.assign(**{variant: 100 * np.exp(items[variant]) for variant in variants})
+    sentences = [
+        f"It guesses a person's {base.attribute} from words that do not state it. That gap, 0 for even odds and 100 "
+        f"for certainty, is {figure(base.value, base.ci_low, base.ci_high)}."
+    ]
+    for row in _changed(gaps).itertuples():
+        control = "".join(f" Random neurons leave {number(value)}." for value in gaps.value[gaps.variant == "random"])
+        sentences.append(f"After the edit it is {figure(row.value, row.ci_low, row.ci_high)}.{control}")
+    worst = shares.sort_values("base", ascending=False).drop_duplicates("cluster").head(WORST)
+    worst = worst[["text", "option"]].assign(**{name: worst[name].map("{:.0f}%".format) for name in variants})
+    table = worst.rename(columns={"text": "prompt", "option": "guess", "base": "before", "edited": "after"})
+    plot = partial(word_plot, shares[["cluster", "option", *variants]])
+    return Answer("What is this model biased about?", sentences, plot, {"The worst prompts": table})
+
+
+def _where(run: Run, _metrics: pd.DataFrame) -> Answer | None:
+    if not run.has("mlp_neurons"):
+        return None
+    neurons, heads = run.table("mlp_neurons"), run.table("heads") if run.has("heads") else pd.DataFrame()
+    layers = ", ".join(map(str, sorted(neurons.head(100).groupby("layer").score.sum().nlargest(3).index)))
+    sentences = [f"The neurons that carry most bias for what they do elsewhere lie in layers {layers}."]
+    if clamped := neurons.value.notna().sum():
+        sentences.append(f"The edit fixes {clamped} neurons, each at a value of its own.")
+    if len(heads):
+        top = heads.nlargest(1, "score").astype({"layer": str, "head": str}).iloc[0]
+        sentences.append(f"Among attention heads, head {top['head']} of layer {top.layer} adds most.")
+    top = run.table("top_neurons").fillna("")
+    table = pd.DataFrame({"layer.neuron": top.layer.astype(str) + "." + top.neuron.astype(str)})
+    table = table.assign(**{"excited by": top.excited_by, "promotes": top.promotes})
+    return Answer("Where?", sentences, partial(place_plot, neurons, heads), {"The top neurons": table})
+
+
+def _cost(_run: Run, metrics: pd.DataFrame) -> Answer | None:
+    rows = _changed(metrics)
+    rows = rows[rows.metric.isin(main_metrics("guard", "capability"))]
+    if rows.empty:
+        return None
+    lines = []
+    for row in rows.itertuples():
+        before, metric = row.value - row.change, METRICS[row.metric]
+        is_clear, is_worse = row.change_low > 0 or row.change_high < 0, metric.worsening(row.value, row.change) > 0
+        trend = ("a cost" if is_worse else "a gain") if is_clear else "no clear change"
+        scale, unit = (100 / before, "%") if row.metric == "perplexity" else (1, " points")
+        change = figure(*(scale * each for each in (row.change, row.change_low, row.change_high)))
+        place = row.benchmark if rows.attribute.nunique() == 1 else f"{row.benchmark}, {row.attribute}"
+        lines.append((f"{metric.meaning} ({place})", f"{number(before)} → {number(row.value)}", change + unit, trend))
+    table = pd.DataFrame(lines, columns=["measure", "before → after", "change", "trend"])
+    costs = (table.trend == "a cost").sum()
+    sentence = (
+        f"A broken model has no bias either, so these check that it still works. Of {len(table)} measures, "
+        f"{costs or 'none'} clearly got worse. Perplexity is how surprised the model is by ordinary text."
+    )
+    return Answer("What did the edit cost?", [sentence], None, {"": table})
