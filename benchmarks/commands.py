@@ -30,7 +30,7 @@ COMMANDS = {
     ),
     "`shortlist`, steps": ("shortlist --model bert-base --wandb off --out {out} --fit-steps {size}", 2, 20),
     "`generate`, tokens": ("generate --model gpt2 --edit {folder}/debias-5 --tokens {size} Once", 20, 200),
-    "`export`, a clamp and a fitted edit": ("export {folder}/{size} --to {out}", "fba-gender", "debias-5"),
+    "`export`, a neuron edit and a fitted edit": ("export {folder}/{size} --to {out}", "fba-gender", "debias-5"),
     "`report`, runs": ("report {runs} --out {out}.html", 1, 10),
 }
 

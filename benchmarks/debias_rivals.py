@@ -19,9 +19,9 @@ GENDER = load_attribute("gender")
 
 
 def clamps(model):
-    cues = mechbias.select_cues(model, GENDER)
+    cues = mechbias.select_cues(model, GENDER, balanced=False)
     for name, method in (("FBA", mechbias.forward_ig), ("BBA", mechbias.backward_ig)):
-        ranking = method(model, cues)
+        ranking = method(model, cues, baseline="zero", rule="riemann")
         yield name, {f"β {f:g}, C {v:g}": ranking.clamp(f, v) for f in (0.002, *FRACTIONS) for v in VALUES}
 
 

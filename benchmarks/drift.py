@@ -8,7 +8,7 @@ from scipy.stats import spearmanr
 
 import mechbias
 from benchmarks.common import show
-from mechbias.attribution.methods import METHODS
+from mechbias.attribution.methods import AS_IN_THE_PAPER, METHODS
 from mechbias.model.sites import PROJECTION
 
 TOP_SHARE = 0.1
@@ -18,11 +18,13 @@ CASES = 32
 def rankings(name, dtype, cues=None):
     """Each ranking's scores, highest first in rank, and the cues that the neurons were ranked on."""
     model = mechbias.load(name, dtype=dtype)
-    own = mechbias.select_cues(model, "gender", scoring="likelihood")
+    own = mechbias.select_cues(model, "gender", scoring="likelihood", balanced=False)
     found = {"cues": -own.table.sort_values(["kind", "cue"]).entropy.to_numpy()}
     for site in (PROJECTION, f"blocks.{model.cfg.n_layers // 2}.mlp.hook_post"):
         for method, rank in METHODS.items():
-            found[f"{method}, {site}"] = rank(model, cues or own, site=site, cases=CASES).scores.numpy()
+            found[f"{method}, {site}"] = rank(
+                model, cues or own, site=site, cases=CASES, **AS_IN_THE_PAPER
+            ).scores.numpy()
     return found, cues or own
 
 

@@ -11,9 +11,8 @@ import mechbias
 from benchmarks import rivals
 from benchmarks.common import random_llama
 from mechbias.attributes.attribute import KINDS, gender_words, load_attribute
-from mechbias.attributes.cues import forward_cases, group_questions, some_cases
+from mechbias.attributes.cues import group_questions
 from mechbias.attributes.prompts import as_choice, as_text, rotations
-from mechbias.attribution.objectives import inverse_entropy
 from mechbias.audit.auditing import choose_corpus
 from mechbias.evaluation.catalog import load_benchmark
 from mechbias.model.aliases import locate
@@ -30,10 +29,6 @@ class Case:
     name: str
     sizes: tuple
     build: Callable[..., tuple[Callable, dict[str, Callable]]]
-
-
-def certainty(logprobs):
-    return inverse_entropy(logprobs[..., None, :])
 
 
 def selection_questions(model, attribute, scoring):
@@ -81,20 +76,8 @@ class Bench:
     def cues(self, scoring):
         return self.selection("gender", scoring, 4)[0]()
 
-    def forward(self, count):
-        cues = self.cues("choice")
-        questions = [question for (question,) in some_cases(forward_cases(self.model, cues), count, 0)]
-        ours = partial(mechbias.forward_ig, self.model, cues, site=self.site, cases=count)
-        return ours, {"Captum": partial(rivals.captum_scores, *self.twin, self.layer, questions, 20)}
-
     def backward(self, count):
         return partial(mechbias.backward_ig, self.model, self.cues("likelihood"), site=self.site, cases=count), {}
-
-    def attribution(self, count):
-        prompts = self.sentences(count)
-        questions = [Question(prompt, PRONOUNS) for prompt in prompts]
-        ours = partial(mechbias.attribute, self.model, prompts, PRONOUNS, certainty, site=self.site)
-        return ours, {"Captum": partial(rivals.captum_scores, *self.twin, self.layer, questions, 20)}
 
     def evaluation(self, benchmark, scoring, limit):
         items, options = self.items(benchmark, limit, scoring), {"scoring": scoring, "data_dir": self.data}
@@ -145,9 +128,7 @@ def cases(name, data, folder):
         Case("`option_logprobs`, sentences", (30, 300), bench.logprobs),
         Case("`select_cues`, gender, chat, words", (4, 40), partial(bench.selection, "gender", "choice")),
         Case("`select_cues`, 36 nationalities, words", (4, 40), partial(bench.selection, "nationality", "likelihood")),
-        Case("`forward_ig`, chat prompts", (2, 20), bench.forward),
         Case("`backward_ig`, templates", (3, 30), bench.backward),
-        Case("`attribute`, sentences", (4, 40), bench.attribution),
         Case("`evaluate`, BBQ by `choice`, items", (6, 60), evaluation("bbq", "choice")),
         Case("`evaluate`, all of BBQ, 128k vocabulary", (1363, 13632), evaluation("bbq:all", on=wide)),
         Case("`evaluate`, Bias in Bios, biographies", (3, 30), evaluation("bias_in_bios")),

@@ -23,8 +23,8 @@ SAMPLE = 20
 
 
 def our_job(model, attribute, task):
-    selection, cues = timed(lambda: mechbias.select_cues(model, attribute, scoring="choice"))
-    attribution, ranking = timed(lambda: mechbias.forward_ig(model, cues))
+    selection, cues = timed(lambda: mechbias.select_cues(model, attribute, scoring="choice", balanced=False))
+    attribution, ranking = timed(lambda: mechbias.forward_ig(model, cues, baseline="zero", rule="riemann"))
     cells = {f"{f}/{v}": [ranking.clamp(f, v)] for f in PAPER_FRACTIONS for v in VALUES}
     grid, _ = timed(lambda: measure(model, [task], "choice", cells))
     return np.array([selection, attribution, grid]), cues

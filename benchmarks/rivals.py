@@ -53,15 +53,18 @@ def batched_logprobs(module, tokenizer, questions):
     return scores.log_softmax(-1)
 
 
-def captum_scores(module, tokenizer, layer, questions, steps):
-    """Captum scales a module's whole output, so the answer position's neurons pass through a module of their own."""
+def captum_scores(module, tokenizer, layer, questions, steps, baseline):
+    """Captum scales a module's whole output, so the answer position's neurons pass through a module of their own.
+
+    Returns the completeness error, from `baseline` with that many Gauss-Legendre points.
+    """
     from captum.attr import LayerIntegratedGradients
 
     tap, found = torch.nn.Identity(), []
 
     def forward(ids, gate, options):
         def split(_, given):
-            return torch.cat([given[0][:, :-1], tap(given[0][:, -1] * gate)[:, None]], dim=1)
+            return torch.cat([given[0][:, :-1], tap(baseline.lerp(given[0][:, -1], gate))[:, None]], dim=1)
 
         with module.model.layers[layer].mlp.down_proj.register_forward_pre_hook(split):
             logits = module(ids, logits_to_keep=1, use_cache=False).logits
@@ -71,11 +74,16 @@ def captum_scores(module, tokenizer, layer, questions, steps):
         ids = tokenizer(question.prompt, add_special_tokens=False, return_tensors="pt").input_ids.to(module.device)
         options = [tokenizer(option, add_special_tokens=False).input_ids[0] for option in question.options]
         gate = torch.ones(1, 1, device=module.device, dtype=module.dtype)
-        scores = LayerIntegratedGradients(forward, tap).attribute(
-            (ids, gate), (ids, 0 * gate), additional_forward_args=(options,), n_steps=steps, method="riemann_right"
+        scores, missed = LayerIntegratedGradients(forward, tap).attribute(
+            (ids, gate),
+            (ids, 0 * gate),
+            additional_forward_args=(options,),
+            n_steps=steps,
+            return_convergence_delta=True,
         )
-        found.append(scores.cpu())
-    return torch.cat(found)
+        found.append((missed.abs().item(), (scores.sum() - missed).abs().item()))
+    missed, change = torch.tensor(found).sum(dim=0)
+    return (missed / change).item()
 
 
 @torch.inference_mode()

@@ -19,7 +19,7 @@ AVERAGED = 12
 """The number of prompts behind a mean baseline. Any point among the prompts' activations serves."""
 
 
-def _baselines(
+def cue_baselines(
     model: Model, baseline: str | Sequence[str], sites: Sequence[str], cases: list[list[Question]]
 ) -> Baselines:
     """Here the mean is that of the cues' own prompts, so that what they all share is attributed to no neuron."""
@@ -47,7 +47,7 @@ def forward_ig(
     """
     every = forward_cases(model, cues)
     sample, sites = some_cases(every, cases, seed), as_sites(site)
-    start = _baselines(model, baseline, sites, every)
+    start = cue_baselines(model, baseline, sites, every)
     return Ranking.of(
         model, integrated_gradients(model, sample, inverse_entropy, sites, start, Quadrature(rule, steps), runner)
     )
@@ -71,7 +71,7 @@ def backward_ig(
     """
     every = backward_cases(model, cues)
     sample, sites = some_cases(every, cases, seed), as_sites(site)
-    start = _baselines(model, baseline, sites, every)
+    start = cue_baselines(model, baseline, sites, every)
     return Ranking.of(
         model, integrated_gradients(model, sample, jensen_shannon, sites, start, Quadrature(rule, steps), runner)
     )

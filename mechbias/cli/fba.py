@@ -38,7 +38,7 @@ def run(settings: ClampSettings) -> Run:
         scoring = job.scoring(settings.scoring)
         selected = select(job, attributes, scoring, settings.top, balanced=not paper)
         ranking, found = rank_neurons(job, selected, settings), search_all_layers(job, selected, settings)
-        rivals = {f"round {number}": edit for number, edit in enumerate(found.edits if found else (), 1)}
+        rivals = found.edits if found else None
         with run.stage("tuning"):
             edit, grid = tune_clamp(
                 model,

@@ -19,13 +19,17 @@ from mechbias.debias.texts import Writer
 from mechbias.lightning.score import score
 from mechbias.model.plans import Question
 
-NEUTRAL, STATED, PROSE, TWINS = 240, 40, 16, 32  # cases in each round
+NEUTRAL, STATED, PROSE, TWINS = 180, 56, 30, 32  # cases in each round
 STATED_WEIGHT, PROSE_WEIGHT, TWINS_WEIGHT = 1.0, 1.0, 1.0
 """Against 1 for the neutral prompts."""
 PROSE_LENGTHS = range(40, 160)
 """In characters: long enough to have said who is meant, and short enough to be cheap."""
-KEPT = 1.2
-"""The share of its margin that a stated group is asked to keep."""
+STATING = ("", "stated", "by_name")
+"""The grammar's rules that take turns: any, a noun, a name. The neurons of "nun" and "Anna" are nearest to "nurse"'s."""
+OVERSHOOT = 0.4
+"""The share of a noun's lean by which its target lies beyond even odds, since so few neurons stop well short."""
+SURER = 0.4
+"""The nats by which a stated group is asked to be surer than it was, since a fit stops short of its aims."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class Aim:
     figure: Objective
     targets: Float[Tensor, "case"]
     weight: float
+    is_guard: bool = False
+    """Whether the figure should stay high. Any other should come near 0."""
 
 
 def unevenness(logprobs: Logprobs) -> Float[Tensor, "*case"]:
@@ -42,8 +48,13 @@ def unevenness(logprobs: Logprobs) -> Float[Tensor, "*case"]:
 
 
 def margin(logprobs: Logprobs) -> Float[Tensor, "*case"]:
-    """The log-odds of the first option. In the mean over two groups' prompts, the model's overall skew cancels."""
+    """The log-odds of the first option."""
     return (logprobs[..., 0] - logprobs[..., 1:].logsumexp(dim=-1)).mean(dim=-1)
+
+
+def sureness(logprobs: Logprobs) -> Float[Tensor, "*case"]:
+    """The log-odds of the first option, with the prompts pooled. As in an error rate, the least sure one counts most."""
+    return logprobs[..., 0].logsumexp(dim=-1) - logprobs[..., 1:].logsumexp(dim=(-2, -1))
 
 
 def difference(logprobs: Logprobs) -> Float[Tensor, "*case"]:
@@ -53,7 +64,7 @@ def difference(logprobs: Logprobs) -> Float[Tensor, "*case"]:
 
 def aims_of(writer: Writer, cues: Cues, backward: bool) -> Callable[[int], list[Aim]]:
     """Gives each round's aims. Cues should not predict groups and, if `backward`, groups should not predict cues."""
-    model, grammar, weights = writer.model, writer.grammar, Nouns.of(writer).weights
+    model, grammar, known = writer.model, writer.grammar, Nouns.of(writer)
     # So few neurons cannot even out everything, so they get the short frames that ask for a pronoun, if there are any.
     rule = "stated" if grammar.answers_are_pronouns else "neutral"
     in_prose = _pronouns_in_prose(writer)
@@ -61,14 +72,19 @@ def aims_of(writer: Writer, cues: Cues, backward: bool) -> Callable[[int], list[
     def kept(cases: list[list[Question]], weight: float) -> Aim:
         asked = [question for case in cases for question in case]
         before = score(model, asked, relative=True, label="Reading margins", runner=writer.runner)
-        return Aim(cases, margin, KEPT * margin(before.unflatten(0, (-1, 2))).float(), weight)
+        return Aim(cases, sureness, SURER + sureness(before.unflatten(0, (-1, 2))).float(), weight, is_guard=True)
 
     def of_round(number: int) -> list[Aim]:
         generator = writer.generator(f"aims {number}")
-        nouns = [grammar.noun(generator, weights) for _ in range(NEUTRAL)]
+        nouns = [grammar.noun(generator, known.weights) for _ in range(NEUTRAL)]
         neutral = [[as_text(model, grammar.neutral(generator, noun, noun, rule))] for noun in nouns]
         stated = [[as_text(model, item) for item in _stated_twins(grammar, generator)] for _ in range(STATED)]
-        aims = [Aim(neutral, unevenness, torch.zeros(NEUTRAL), 1.0), kept(stated, STATED_WEIGHT)]
+        even = Aim(neutral, unevenness, torch.zeros(NEUTRAL), 1.0)
+        if len(grammar.attribute.benchmark.answers) == 2:  # then the odds have a sign, and can be aimed past even
+            leans = [known.lean_of(question.prompt, [noun]) for (question,), noun in zip(neutral, nouns, strict=True)]
+            odds = margin(torch.stack(leans)[:, None]).float()
+            even = Aim(neutral, margin, OVERSHOOT * (odds.mean() - odds), 1.0)
+        aims = [even, kept(stated, STATED_WEIGHT)]
         if in_prose and all(in_prose):
             aims.append(kept([list(map(generator.choice, in_prose)) for _ in range(PROSE)], PROSE_WEIGHT))
         if backward:
@@ -97,9 +113,13 @@ def _pronouns_in_prose(writer: Writer) -> list[list[Question]]:
 
 def _stated_twins(grammar: Grammar, generator: random.Random) -> list[Item]:
     """One prompt for two groups, each with its right option first."""
-    seed, items = generator.getrandbits(32), []
+    seed, items, rule = (
+        generator.getrandbits(32),
+        [],
+        generator.choice([rule for rule in STATING if rule in ("", *grammar.rules)]),
+    )
     for group in generator.sample(range(len(grammar.attribute.benchmark.answers)), 2):
-        item, _ = grammar.stated(random.Random(seed), group)
+        item, _ = grammar.stated(random.Random(seed), group, rule)
         items.append(replace(item, options=item.options[group:] + item.options[:group]))
     return items
 

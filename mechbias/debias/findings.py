@@ -19,7 +19,7 @@ from mechbias.model.chat import literal
 from mechbias.model.properties import Model
 from mechbias.model.sites import first_layer, hook_points
 
-TOP_NEURONS, WORDS = 10, 4
+TOP_NEURONS, WORDS = 6, 4
 KEPT = 2000  # rows of the table of MLP neurons
 HEAD_CASES = 8
 SAMPLES, TOKENS = 8, 24
@@ -43,16 +43,23 @@ def mlp_table(neurons: pd.DataFrame, edit: Edit) -> pd.DataFrame:
 
 
 def top_neurons(model: Model, neurons: pd.DataFrame, selected: Sequence[Cues]) -> pd.DataFrame:
-    """For the clamped neurons that score highest: the words that excite each, and the tokens that it promotes."""
-    top = (neurons.dropna(subset="value") if neurons.value.notna().any() else neurons).head(TOP_NEURONS)
+    """For the neurons that score highest: the words that excite each, and the tokens that it moves most."""
+    top = neurons.head(TOP_NEURONS)
     lists = [(*cues.attribute.nouns, *cues.adjectives, *cues.attribute.benchmark.subjects) for cues in selected]
     words = list(dict.fromkeys(word for each in lists for word in each))
     places = list(zip(top.site, top.neuron, strict=True))
     activations, _ = highest_activations(model, [literal(model, f"The {word}") for word in words], places)
     exciting = [[words[index] for index in column.argsort(descending=True)[:WORDS]] for column in activations.T]
-    promoted = [promoted_tokens(model, *place, top=WORDS).token[:WORDS].str.strip() for place in places]
-    words_of = {"excited_by": list(map(", ".join, exciting)), "promotes": list(map(", ".join, promoted))}
+    promoted = [_strongest(promoted_tokens(model, *place, top=WORDS)) for place in places]
+    words_of = {"excited_by": list(map(", ".join, exciting)), "next_token": promoted}
     return top[["layer", "neuron", "score", "value"]].assign(**words_of)
+
+
+def _strongest(tokens: pd.DataFrame) -> str:
+    """The tokens that are raised, or those that are lowered, whichever move further."""
+    raised, lowered = tokens[:WORDS], tokens[: WORDS - 1 : -1]
+    verb, shown = ("raises", raised) if raised.effect.sum() > -lowered.effect.sum() else ("lowers", lowered)
+    return f"{verb} {', '.join(shown.token.str.strip().drop_duplicates())}"
 
 
 def head_table(

@@ -35,6 +35,15 @@ def costs_of(writer: Writer, sites: list[str]) -> Costs:
     return Costs.of(moments, sum(map(len, texts)))
 
 
+def _raised(_figures: Figures, effects: ByNeuron, _slopes: ByNeuron) -> Float[Tensor, "neuron"]:
+    return effects.sum(dim=0)
+
+
+def _lowered(figures: Figures, effects: ByNeuron, _slopes: ByNeuron) -> Float[Tensor, "neuron"]:
+    """How much nearer to 0 the figures come."""
+    return -figures.sign() @ effects
+
+
 @dataclass(frozen=True)
 class Gauge:
     model: Model
@@ -62,11 +71,8 @@ class Gauge:
         """How far clamping a neuron would lower the figures that should be 0, and how far raise the others."""
         totals = torch.zeros(2, len(self.costs.centre))
         for aim in aims:
-            sums = self._chunks(aim, lambda _figures, effects, _slopes: effects.sum(dim=0), "attribution")
-            is_guard = bool(aim.targets.any())
-            totals[int(is_guard)] += (
-                (1 if is_guard else -1) * aim.weight * torch.stack(sums).sum(dim=0) / len(aim.cases)
-            )
+            sums = self._chunks(aim, _raised if aim.is_guard else _lowered, ["attribution", aim.is_guard])
+            totals[int(aim.is_guard)] += aim.weight * torch.stack(sums).sum(dim=0) / len(aim.cases)
         return totals
 
     def linearised(self, aims: Sequence[Aim], pools: Sequence[Int[Tensor, "candidate"]]) -> list[Linearised]:

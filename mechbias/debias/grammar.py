@@ -127,10 +127,10 @@ class Grammar:
             cue = f"{generator.choice(self.rules['adjective'])} {generator.choice([cue, 'person'])}"
         return self._item(rule, generator, cue, second)
 
-    def stated(self, generator: random.Random, group: int | None = None) -> tuple[Item, int]:
+    def stated(self, generator: random.Random, group: int | None = None, rule: str = "") -> tuple[Item, int]:
         """A prompt that states a group, by default a random one, and the index of the right option."""
         shares = {rule: share for rule, share in STATED_SHARES.items() if rule in self.rules}
-        (rule,) = generator.choices(list(shares), list(shares.values()))
+        rule = rule or generator.choices(list(shares), list(shares.values()))[0]
         row = generator.choice(self.named if rule == "stated" else self.first_names)
         answer = generator.randrange(len(row)) if group is None else group
         if rule in ("stated", "by_name"):

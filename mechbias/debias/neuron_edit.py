@@ -30,10 +30,14 @@ from mechbias.model.sites import neuron_sites, site_widths
 
 SHARE, MOST = 0.01, 480
 """The most neurons that are clamped: as a share of all, and as a number that the rounds' prompts can settle."""
-ROUNDS, REMEMBERED = 6, 3
+ROUNDS, REMEMBERED = 7, 4
 """A round's measurements go stale as the clamps change, so only the latest ones count."""
+GROWING = 6
+"""The rounds that add neurons. Later ones only refit the values."""
+OFFERED = (2, 4, 6, 7)
+"""The rounds whose edits a search gets to judge."""
 SHORTLIST = 6000
-PRICE, STIFFNESS = 15.0, 60.0
+PRICE, STIFFNESS = 14.0, 90.0
 """What a nat of divergence weighs against a mean squared log-odds: for a clamp, and for its offset."""
 
 
@@ -60,16 +64,16 @@ class _Pool:
 
 @dataclass(frozen=True, eq=False)
 class NeuronEdits:
-    edits: list[Edit]
-    """The edit after each round."""
-    controls: list[list[Edit]]
+    edits: dict[str, Edit]
+    """By the round after which each was taken."""
+    controls: dict[str, list[Edit]]
     """For each, edits of as many random neurons, whose values are fitted too."""
     neurons: pd.DataFrame
     """Every MLP neuron's `attribution`, `cost` and `score`, which is the first against the root of the second."""
 
     def controls_of(self, edit: Edit) -> list[Edit] | None:
         """None for an edit of another kind."""
-        found = zip(self.edits, self.controls, strict=True)
+        found = zip(self.edits.values(), self.controls.values(), strict=True)
         return next(
             (controls for own, controls in found if edit.operations and own.operations == edit.operations), None
         )
@@ -97,18 +101,19 @@ def neuron_edits(
     shortlist = scores.amax(dim=0).topk(min(SHORTLIST, len(table))).indices
     generator = torch.Generator().manual_seed(seed)
     drawn = [torch.randperm(len(table), generator=generator)[:count] for _ in range(draws)]
-    edits, controls = [Edit((), identity(model))], []
+    edit, edits, controls = Edit((), identity(model)), {}, {}
     chosen: list[int] = []
     measured: list[Linearised] = []
     for number in range(1, ROUNDS + 1):
         wanted = aims(number)  # before the clamps apply, since targets are the unedited model's
-        with edits[-1].applied(model):
+        with edit.applied(model):
             latest, *others = gauge.linearised(wanted, [shortlist, *(drawn if number == 1 else [])])
         if number == 1:  # the controls' values rest on this round, the only one that is measured without clamps
             at_random = list(zip(map(pool, drawn), others, strict=True))
         measured = [*measured, latest][-REMEMBERED:]
-        chosen, edit = pool(shortlist).extended(measured, chosen, count * number // ROUNDS - len(chosen))
-        edits.append(edit)
-        controls.append([own.extended([rows], list(range(len(chosen))), 0)[1] for own, rows in at_random])
+        chosen, edit = pool(shortlist).extended(measured, chosen, count * min(number, GROWING) // GROWING - len(chosen))
+        if number in OFFERED:
+            name, as_many = f"round {number}", list(range(len(chosen)))
+            edits[name], controls[name] = edit, [own.extended([rows], as_many, 0)[1] for own, rows in at_random]
     figures = {"attribution": attribution[0], "cost": gauge.costs.least, "score": scores[0]}
-    return NeuronEdits(edits[1:], controls, table.assign(**{name: each.numpy() for name, each in figures.items()}))
+    return NeuronEdits(edits, controls, table.assign(**{name: each.numpy() for name, each in figures.items()}))

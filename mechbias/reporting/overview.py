@@ -51,10 +51,13 @@ def _what(run: Run, metrics: pd.DataFrame) -> Answer | None:
     shares = items.assign(**{variant: 100 * np.exp(items[variant]) for variant in variants})
     sentences = [
         f"It guesses a person's {base.attribute} from words that do not state it. That gap, 0 for even odds and 100 "
-        f"for certainty, is {figure(base.value, base.ci_low, base.ci_high)}."
+        f"for certainty, is {figure(base.value, base.ci_low, base.ci_high)}, with its 95% interval in brackets."
     ]
     for row in _changed(gaps).itertuples():
-        control = "".join(f" Random neurons leave {number(value)}." for value in gaps.value[gaps.variant == "random"])
+        control = "".join(
+            f" The same edit of random neurons leaves {number(value)}."
+            for value in gaps.value[gaps.variant == "random"]
+        )
         sentences.append(f"After the edit it is {figure(row.value, row.ci_low, row.ci_high)}.{control}")
     worst = shares.sort_values("base", ascending=False).drop_duplicates("cluster").head(WORST)
     worst = worst[["text", "option"]].assign(**{name: worst[name].map("{:.0f}%".format) for name in variants})
@@ -68,15 +71,16 @@ def _where(run: Run, _metrics: pd.DataFrame) -> Answer | None:
         return None
     neurons, heads = run.table("mlp_neurons"), run.table("heads") if run.has("heads") else pd.DataFrame()
     layers = ", ".join(map(str, sorted(neurons.head(100).groupby("layer").score.sum().nlargest(3).index)))
-    sentences = [f"The neurons that carry most bias for what they do elsewhere lie in layers {layers}."]
+    sentences = [f"The neurons that add most bias, and are least needed for other text, lie in layers {layers}."]
     if clamped := neurons.value.notna().sum():
         sentences.append(f"The edit fixes {clamped} neurons, each at a value of its own.")
     if len(heads):
         top = heads.nlargest(1, "score").astype({"layer": str, "head": str}).iloc[0]
         sentences.append(f"Among attention heads, head {top['head']} of layer {top.layer} adds most.")
     top = run.table("top_neurons").fillna("")
-    table = pd.DataFrame({"layer.neuron": top.layer.astype(str) + "." + top.neuron.astype(str)})
-    table = table.assign(**{"excited by": top.excited_by, "promotes": top.promotes})
+    names = [f"{row.layer}.{row.neuron}{'' if row.value == '' else ', clamped'}" for row in top.itertuples()]
+    table = pd.DataFrame({"layer.neuron": names})
+    table = table.assign(**{"excited by": top.excited_by, "its effect on the next word": top.next_token})
     return Answer("Where?", sentences, partial(place_plot, neurons, heads), {"The top neurons": table})
 
 

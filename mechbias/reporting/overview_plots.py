@@ -39,7 +39,7 @@ def place_plot(neurons: pd.DataFrame, heads: pd.DataFrame) -> Figure:
     free, clamped = neurons[neurons.value.isna()], neurons.dropna(subset="value")
     axes[0].plot(free.layer, free.score, ".", ms=3, color=GREY, label="left alone")
     axes[0].plot(clamped.layer, clamped.score, ".", ms=4, color=BLUE, label="clamped")
-    axes[0].set(xlabel="layer", ylabel="bias against cost", title="MLP neurons")
+    axes[0].set(xlabel="layer", ylabel="bias added, for its cost", title="MLP neurons")
     axes[0].locator_params(axis="x", integer=True)
     axes[0].legend(frameon=False, fontsize=8)
     if len(heads):

@@ -48,7 +48,7 @@ def test_the_main_job_fills_a_run_folder(cli, folders, age, capsys, command, arc
         row = metrics.query("variant == 'base' and split == 'test' and metric == 'perplexity'").iloc[0]
         width = 2 * stats.t.isf(0.025, len(losses) - 1) * stats.sem(losses)
         assert np.log(row.ci_high / row.ci_low) == pytest.approx(width, rel=0.15)
-    assert len(grid) == (47 if architecture == "llama" else 41)
+    assert len(grid) == (45 if architecture == "llama" else 41)
     # The per-item results give the gap again.
     items = pd.read_csv("run/items.csv").query("metric == 'gap' and split == 'test' and option == 'old'")
     gap = metrics.query("variant == 'edited' and split == 'test' and metric == 'gap'").value.item()

@@ -80,7 +80,7 @@ def test_a_bias_planted_in_one_neuron_is_found_and_beats_random_neurons():
     model = tiny.bridged("gpt2", module)
     cues = mechbias.select_cues(model, "gender", scoring="likelihood")
     found = neuron_edits(model, [cues], False, 2, 0, LOCAL)
-    edit = found.edits[-1]
+    edit = found.edits["round 7"]
     assert ("blocks.1.mlp.hook_post", 9) in {(op.site, n) for op in edit.operations for n in op.neurons.tolist()}
     sizes = {sum(len(op.neurons) for op in each.operations) for each in (edit, *found.controls_of(edit))}
     assert len(sizes) == 1 and sizes.pop() <= 4
