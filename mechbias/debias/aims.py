@@ -25,7 +25,7 @@ STATED_WEIGHT, PROSE_WEIGHT, TWINS_WEIGHT = 1.0, 1.0, 1.0
 PROSE_LENGTHS = range(40, 160)
 """In characters: long enough to have said who is meant, and short enough to be cheap."""
 STATING = ("", "stated", "by_name")
-"""The grammar's rules that take turns: any, a noun, a name. The neurons of "nun" and "Anna" are nearest to "nurse"'s."""
+"""The grammar's rules that take turns: any, by a noun, by a name. Those two suffer first from a clamp."""
 OVERSHOOT = 0.4
 """The share of a noun's lean by which its target lies beyond even odds, since so few neurons stop well short."""
 SURER = 0.4
@@ -53,7 +53,7 @@ def margin(logprobs: Logprobs) -> Float[Tensor, "*case"]:
 
 
 def sureness(logprobs: Logprobs) -> Float[Tensor, "*case"]:
-    """The log-odds of the first option, with the prompts pooled. As in an error rate, the least sure one counts most."""
+    """The first option's log-odds, with the prompts pooled. As in an error rate, the least sure counts most."""
     return logprobs[..., 0].logsumexp(dim=-1) - logprobs[..., 1:].logsumexp(dim=(-2, -1))
 
 

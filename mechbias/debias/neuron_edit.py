@@ -37,7 +37,7 @@ GROWING = 6
 OFFERED = (2, 4, 6, 7)
 """The rounds whose edits a search gets to judge."""
 SHORTLIST = 6000
-PRICE, STIFFNESS = 14.0, 90.0
+PRICE, STIFFNESS = 22.0, 140.0
 """What a nat of divergence weighs against a mean squared log-odds: for a clamp, and for its offset."""
 
 
