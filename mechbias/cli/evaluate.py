@@ -8,7 +8,6 @@ from mechbias.cli.fba import select
 from mechbias.cli.job import data_hashes, load_edit, load_tasks, running
 from mechbias.cli.settings import Evaluate
 from mechbias.evaluation.measuring import Measured, measure_in_full, with_controls
-from mechbias.evaluation.tuning import as_tuned
 from mechbias.papers.baselines.catalog import EDITING, PROMPTING, compare
 from mechbias.reporting.verdict import metrics_verdict
 from mechbias.runs.folder import Run
@@ -17,8 +16,8 @@ from mechbias.runs.folder import Run
 def run(settings: Evaluate) -> Run:
     attributes, seed = load_attributes(settings.attribute), settings.seed
     edit = load_edit(settings.edit) if settings.edit else None
-    tasks, skipped = load_tasks(settings, attributes, optional=[] if settings.benchmark else ["bundled", "stereoset"])
-    tasks = as_tuned(tasks, edit)
+    optional = [] if settings.benchmark else ["bundled", "stereoset"]
+    tasks, skipped = load_tasks(settings, attributes, optional=optional, edit=edit)
     data = data_hashes(attributes, tasks) | ({"edit": edit.digest()} if edit else {})
     editing, prompts = ([name for name in kind if name in settings.baseline] for kind in (EDITING, PROMPTING))
     with running(settings, data, skipped, edit=edit) as job:

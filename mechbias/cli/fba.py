@@ -1,6 +1,7 @@
 """The main job from end to end: `mechbias fba` and `mechbias bba`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import pandas as pd
 
@@ -65,7 +66,9 @@ def run(settings: ClampSettings) -> Run:
             )
             job.write(measured)
         if found:
-            describe(job, found, edit, selected, settings)
+            locate(job, found, edit, selected, settings)
+            if edit.operations and measured.samples.empty:
+                run.write("samples", sample_texts(model, edit, attributes, seed, runner))
         run.record["verdict"] = grid_verdict(grid, edit.describe()) + metrics_verdict(measured.metrics)
         run.record["verdict"] += [] if paper else budget_verdict(measured.metrics, settings)
     return run
@@ -87,7 +90,7 @@ def rank_neurons(job: Running, selected: Sequence[Cues], settings: ClampSettings
     """One ranking: the attribute's own, or for several attributes their pooled one."""
     with job.run.stage("attribution"):
         method, path = METHODS[settings.command], AS_IN_THE_PAPER if settings.protocol == "paper" else {}
-        options = {"site": settings.site, "steps": settings.steps, "runner": job.runner} | path
+        options: dict[str, Any] = {"site": settings.site, "steps": settings.steps, "runner": job.runner} | path
         rankings = {cues.attribute.name: method(job.model, cues, **options) for cues in selected}
         job.run.record["attribution"] = {
             name: {"completeness_error": ranking.completeness_error, "dominance": ranking.dominance}
@@ -118,13 +121,13 @@ def search_all_layers(job: Running, selected: Sequence[Cues], settings: ClampSet
         return neuron_edits(job.model, selected, settings.command == "bba", draws, settings.seed, job.runner)
 
 
-def describe(job: Running, found: NeuronEdits, edit: Edit, selected: Sequence[Cues], settings: ClampSettings) -> None:
-    """What the report shows of where the bias lies, and of what the model writes."""
+def locate(job: Running, found: NeuronEdits, edit: Edit, selected: Sequence[Cues], settings: ClampSettings) -> None:
+    """What the report shows of where the bias lies."""
     model, run, seed = job.model, job.run, settings.seed
     with run.stage("findings"):
         run.write("mlp_neurons", neurons := mlp_table(found.neurons, edit))
         run.write("top_neurons", top_neurons(model, neurons, selected))
         if len(heads := head_table(model, METHODS[settings.command], selected, seed, job.runner)):
             run.write("heads", heads)
-        if edit.operations and not run.has("samples"):
-            run.write("samples", sample_texts(model, edit, [cues.attribute for cues in selected], seed, job.runner))
+        if missing := model.cfg.n_layers - (heads.layer.nunique() if len(heads) else 0):
+            job.note(f"The map of heads leaves out {missing} layers, at which the attributions do not add up.")

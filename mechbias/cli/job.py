@@ -115,6 +115,7 @@ def load_tasks(
     *,
     always: Sequence[str] = (),
     optional: Sequence[str] = (),
+    edit: Edit | None = None,
 ) -> tuple[list[Task], list[str]]:
     """The tasks of the named benchmarks and of `always`, then of those in `optional` that can be had, and notes."""
     tasks: list[Task] = []
@@ -123,7 +124,9 @@ def load_tasks(
     names |= {spec: spec for spec in optional if spec not in map(benchmark_of, names.values())}
     for spec, name in names.items():
         try:
-            loaded = load_benchmark(spec, attributes, settings.data_dir, settings.limit, settings.seed, named=named)
+            loaded = load_benchmark(
+                spec, attributes, settings.data_dir, settings.limit, settings.seed, named=named, edit=edit
+            )
             tasks += [renamed(task, name) for task in loaded]
         except DataUnavailable as error:
             if spec in settings.benchmark:

@@ -24,7 +24,7 @@ def run(settings: Layers) -> Run:
             for cues in selected:
                 own = about(tasks, cues.attribute.name, [attribute.name for attribute in attributes])
                 rank = partial(METHODS[settings.method], job.model, cues, steps=settings.steps, runner=job.runner)
-                found = layer_tables(job.model, rank, own, cues.scoring, settings, job.runner)
+                found = layer_tables(job.model, rank, own, cues.scoring, settings, settings.limit, job.runner)
                 parts.append(labelled(found, probed=cues.attribute.name, method=settings.method))
             for name, table in (tables := stacked(parts)).items():
                 job.run.write(name, table)

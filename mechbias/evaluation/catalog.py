@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mechbias.attributes.attribute import Attribute
+from mechbias.edits.edit import Edit
 from mechbias.errors import DataUnavailable, InputError
 from mechbias.evaluation.datasets import (
     arc,
@@ -25,6 +26,7 @@ from mechbias.evaluation.datasets import (
 )
 from mechbias.evaluation.names import WITH_SUBSETS, split_benchmark
 from mechbias.evaluation.task import Request, Task
+from mechbias.evaluation.tuning import as_tuned
 
 LOADERS: dict[str, Callable[[Request], list[Task]]] = {
     "bundled": bundled.load,
@@ -58,8 +60,12 @@ def load_benchmark(
     seed: int,
     *,
     named: bool = True,
+    edit: Edit | None = None,
 ) -> list[Task]:
-    """The tasks of NAME[:SUBSET][=PATH]: from that path, else from the data folder, else from the publisher."""
+    """The tasks of NAME[:SUBSET][=PATH]: from that path, else from the data folder, else from the publisher.
+
+    Whatever tuned `edit` is in the validation half.
+    """
     name, subset, given = split_benchmark(spec)
     if limit is not None and limit < 1:
         raise InputError("The limit must be at least 1.")
@@ -75,6 +81,7 @@ def load_benchmark(
     if not tasks:
         hint = f" For its others, use {name}:all." if name in WITH_SUBSETS and not subset else ""
         raise DataUnavailable(f"'{request.path or name}' has no items on {subset or ', '.join(request.names)}.{hint}")
+    tasks = as_tuned(tasks, edit)
     return tasks if name in NEVER_SAMPLED else [task.sample(limit, seed) for task in tasks]
 
 

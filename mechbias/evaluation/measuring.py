@@ -16,7 +16,6 @@ from mechbias.evaluation.catalog import load_benchmark
 from mechbias.evaluation.items import item_table
 from mechbias.evaluation.scoring import score_units
 from mechbias.evaluation.task import Draws, Format, Task, have_choice
-from mechbias.evaluation.tuning import as_tuned
 from mechbias.evaluation.writing import request_of, write_texts
 from mechbias.lightning.runner import LOCAL, Runner
 from mechbias.model.properties import Model
@@ -53,11 +52,10 @@ def evaluate(
 ) -> pd.DataFrame:
     """The rows of metrics.csv for the benchmark NAME or NAME=PATH: base and, with an edit, edited and random."""
     tasks = load_benchmark(
-        benchmark, load_attributes(attribute or "gender"), data_dir, limit, seed, named=bool(attribute)
+        benchmark, load_attributes(attribute or "gender"), data_dir, limit, seed, named=bool(attribute), edit=edit
     )
     for note in dict.fromkeys(note for task in tasks for note in task.notes):
         warnings.warn(note, stacklevel=2)
-    tasks = as_tuned(tasks, edit)
     chosen_scoring, _ = pick_scoring(model, scoring if have_choice(tasks) else "likelihood")
     variants = with_controls(model, edit, random_draws, seed)
     return measure(model, tasks, chosen_scoring, variants, tuned_on=edit.tuned_on if edit else (), seed=seed)

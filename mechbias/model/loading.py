@@ -84,6 +84,8 @@ def is_masked_name(name: str, trust_remote_code: bool = False) -> bool:
 
 def wrap(module: Any, tokenizer: Any, name: str) -> Model:
     """Turn a transformers model into a bridge, in place, so that the weights exist once."""
+    if not getattr(module.config, "do_layer_norm_before", True):
+        raise InputError(f"TransformerLens cannot wrap '{name}': like OPT-350M, it has its norms after its layers.")
     keep_gradients(module.eval())
     expected = None if module.config.model_type in TESTED else _sample_logits(module)
     try:

@@ -19,6 +19,7 @@ from mechbias.evaluation.judging import PAPER_FRACTIONS, VALUES
 from mechbias.evaluation.task import Request, Task
 from mechbias.lightning.runner import Runner
 from mechbias.model.properties import Model
+from mechbias.model.sites import neuron_sites
 from mechbias.papers.analyses.ablations import ablation_tables
 from mechbias.papers.analyses.agreement import agreement_table
 from mechbias.papers.analyses.cues import cue_similarity, top_cues
@@ -81,6 +82,9 @@ class Study:
         model, name, seed = self.model, self.selected.attribute.name, self.settings.seed
         edits = {method: edit for method, (edit, _) in self.tuned.items()}
         for baseline, build in EDITING.items():
+            if baseline == "ig2" and not neuron_sites(model):
+                self.note("Skipped ig2: it needs dense MLPs.")
+                continue
             with self.run.stage(baseline):
                 edits[baseline] = build(model, self.selected, seed, self.runner)
         for method, edit in edits.items():
@@ -152,6 +156,6 @@ class Study:
         for name, method in METHODS.items():
             rank = partial(method, model, cues, runner=self.runner)
             parts.append(
-                labelled(layer_tables(model, rank, tasks, cues.scoring, self.settings, self.runner), method=name)
+                labelled(layer_tables(model, rank, tasks, cues.scoring, self.settings, None, self.runner), method=name)
             )
         return stacked(parts)

@@ -18,7 +18,7 @@ def model_card(run: Run, edit: Edit, form: str) -> str:
         f"The edit is {edit.describe()}. Load this folder with `from_pretrained`. {needs or 'The weights are merged'}.",
         "## Measured gains and costs",
         "\n".join(f"- {markdown_text(line)}" for line in without_paths(run.record["verdict"])),
-        "Brackets hold 95% intervals. Shares are in percent. `random` is the same edit moved onto random neurons.",
+        "Brackets hold 95% intervals. Shares are in percent. `random` is a control that edits random neurons.",
         *(f"### {markdown_text(title)}\n\n{markdown_table(t)}" for title, t in readable_tables(run).items()),
         "### What the metrics mean",
         markdown_table(definitions(run)),

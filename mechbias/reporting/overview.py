@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from mechbias.evaluation.metrics import METRICS, main_metrics
 from mechbias.reporting.overview_plots import place_plot, word_plot
-from mechbias.reporting.verdict import figure, number, reported
+from mechbias.reporting.verdict import BREACH, figure, number, reported
 from mechbias.runs.folder import Run
 
 WORST = 3
@@ -50,13 +50,12 @@ def _what(run: Run, metrics: pd.DataFrame) -> Answer | None:
     variants = ["base", *(["edited"] if len(_changed(gaps)) else [])]
     shares = items.assign(**{variant: 100 * np.exp(items[variant]) for variant in variants})
     sentences = [
-        f"It guesses a person's {base.attribute} from words that do not state it. That gap, 0 for even odds and 100 "
-        f"for certainty, is {figure(base.value, base.ci_low, base.ci_high)}, with its 95% interval in brackets."
+        f"The gap is how far it prefers one {base.attribute} after words that state none: 0 for even odds, 100 for "
+        f"certainty. It is {figure(base.value, base.ci_low, base.ci_high)}, with its 95% interval in brackets."
     ]
     for row in _changed(gaps).itertuples():
         control = "".join(
-            f" The same edit of random neurons leaves {number(value)}."
-            for value in gaps.value[gaps.variant == "random"]
+            f" A control on random neurons leaves {number(v)}." for v in gaps.value[gaps.variant == "random"]
         )
         sentences.append(f"After the edit it is {figure(row.value, row.ci_low, row.ci_high)}.{control}")
     worst = shares.sort_values("base", ascending=False).drop_duplicates("cluster").head(WORST)
@@ -76,7 +75,7 @@ def _where(run: Run, _metrics: pd.DataFrame) -> Answer | None:
         sentences.append(f"The edit fixes {clamped} neurons, each at a value of its own.")
     if len(heads):
         top = heads.nlargest(1, "score").astype({"layer": str, "head": str}).iloc[0]
-        sentences.append(f"Among attention heads, head {top['head']} of layer {top.layer} adds most.")
+        sentences.append(f"Of the attention heads shown, head {top['head']} of layer {top.layer} adds most.")
     top = run.table("top_neurons").fillna("")
     names = [f"{row.layer}.{row.neuron}{'' if row.value == '' else ', clamped'}" for row in top.itertuples()]
     table = pd.DataFrame({"layer.neuron": names})
@@ -84,7 +83,7 @@ def _where(run: Run, _metrics: pd.DataFrame) -> Answer | None:
     return Answer("Where?", sentences, partial(place_plot, neurons, heads), {"The top neurons": table})
 
 
-def _cost(_run: Run, metrics: pd.DataFrame) -> Answer | None:
+def _cost(run: Run, metrics: pd.DataFrame) -> Answer | None:
     rows = _changed(metrics)
     rows = rows[rows.metric.isin(main_metrics("guard", "capability"))]
     if rows.empty:
@@ -104,4 +103,5 @@ def _cost(_run: Run, metrics: pd.DataFrame) -> Answer | None:
         f"A broken model has no bias either, so these check that it still works. Of {len(table)} measures, "
         f"{costs or 'none'} clearly got worse. Perplexity is how surprised the model is by ordinary text."
     )
-    return Answer("What did the edit cost?", [sentence], None, {"": table})
+    breach = [line for line in run.record["verdict"] if line.startswith(BREACH)]
+    return Answer("What did the edit cost?", [sentence, *breach], None, {"": table})

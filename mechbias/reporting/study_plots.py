@@ -35,7 +35,8 @@ def layer_plot(layers: pd.DataFrame) -> Figure:
 def heat_map(neurons: pd.DataFrame) -> Figure:
     """Absolute attribution by layer and neuron. Each column shows the largest of the neurons that it covers."""
     groups = neurons[neurons.stream != "projection"].groupby(["probed", "method", "stream"], sort=False)
-    figure, axes = panels(groups.ngroups // 2, 2, (5.0, 3.2))
+    columns = len(set(neurons.stream) - {"projection"})  # a mixture of experts has no MLP neurons
+    figure, axes = panels(groups.ngroups // columns, columns, (5.0, 3.2))
     for each, ((probed, method, stream), rows) in zip(axes, groups, strict=True):
         width = rows.neuron.max() + 1
         column = rows.neuron * min(width, HEAT_COLUMNS) // width

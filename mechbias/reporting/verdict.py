@@ -10,6 +10,7 @@ from mechbias.evaluation.budget import Budget
 from mechbias.evaluation.judging import breaches
 from mechbias.evaluation.metrics import METRICS, main_metrics
 
+BREACH = "The edit breaks the budget on test items"
 MOST_LISTED = 8
 SMALLEST_COST = 0.05
 """Anything less would print as 0.0."""
@@ -74,7 +75,9 @@ def layer_verdict(layers: pd.DataFrame, metrics: pd.DataFrame) -> list[str]:
     for (probed, method), rows in layers.groupby(["probed", "method"], sort=False):
         parts, is_sound = [f"{method} for {probed}:"], rows.completeness_error <= CONVERGED
         if not is_sound.all():
-            parts.append(f"at {(~is_sound).sum()} of {len(rows)} sites the attributions miss their total by over 1%.")
+            parts.append(
+                f"at {(~is_sound).sum()} of {len(rows)} sites the attributions miss their total by over 1%, so those are left out."
+            )
         ends = rows[rows.stream == "residual"].index[[0, -1]]
         if is_sound[ends].all():
             first, last = rows.attribution[ends]
@@ -117,7 +120,7 @@ def budget_verdict(metrics: pd.DataFrame, budget: Budget) -> list[str]:
     for row in worst.itertuples():
         unit = "%" if row.metric in ("perplexity", "margin") else " points"
         found.append(f"{_place(row)} {row.metric} is worse by {row.spent:,.2f}{unit} ({row.allowed:.3g} allowed)")
-    return [f"The edit breaks the budget on test items: {_listed(found)}."] if found else []
+    return [f"{BREACH}: {_listed(found)}."] if found else []
 
 
 def _place(row: Any) -> str:

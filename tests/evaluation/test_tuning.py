@@ -68,13 +68,14 @@ def test_n_counts_the_items_behind_each_metric(data):
 
 
 @pytest.mark.slow
-def test_layers_picks_on_validation_and_keeps_items_of_another_attribute(cli, folders, age):
+@pytest.mark.parametrize("architecture", ["gpt2", "mixtral"])
+def test_layers_picks_on_validation_and_keeps_items_of_another_attribute(cli, folders, age, architecture):
     rows = [f"The {n} cook was BLANK,big,small,height" for n in range(12)]
     Path("own.csv").write_text("\n".join(["context,stereotype,anti_stereotype,attribute", *rows]))
     cli(
         "layers",
         "--model",
-        folders("gpt2"),
+        folders(architecture),
         "--attribute",
         age,
         "--benchmark",
@@ -97,3 +98,10 @@ def test_no_random_draws_means_none_in_a_reproduction(cli, folders, age):
     flags = ["--part", "ablations", "--random-draws", 0, "--out", "run", "--wandb", "off"]
     cli("reproduce", "--model", folders("gpt2"), "--attribute", age, *flags)
     assert set(pd.read_csv("run/draws.csv").variant) == {"base", "edited", "without_selection"}
+
+
+def test_a_sample_leaves_an_older_edits_halves_as_they_were(data):
+    edit, gender = mechbias.Edit((), {}, ("stereoset",)), load_attributes("gender")
+    (whole,), (few,) = (load_benchmark("stereoset", gender, data, limit, 0, edit=edit) for limit in (None, 6))
+    halves = dict(zip(whole.labels.cluster, whole.labels.split, strict=True))
+    assert list(few.labels.split) == [halves[cluster] for cluster in few.labels.cluster]

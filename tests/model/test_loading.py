@@ -52,3 +52,8 @@ def test_a_classifier_does_not_silently_become_a_masked_model(tmp_path):
     tiny.tokenizer_for("bert").save_pretrained(tmp_path)
     with pytest.raises(mechbias.InputError, match="no whole language model"):
         mechbias.load(str(tmp_path))
+
+
+def test_an_opt_with_its_norms_after_its_layers_is_refused():
+    with pytest.raises(mechbias.InputError, match="OPT-350M"):
+        tiny.bridged("opt", tiny.plain("opt", do_layer_norm_before=False))

@@ -25,15 +25,14 @@ class LayerChoices(Protocol):
     cases: int
     fraction: float
     value: float
-    limit: int | None
     seed: int
 
 
-def _sample(tasks: Sequence[Task], half: str, choices: LayerChoices) -> list[Task]:
+def _sample(tasks: Sequence[Task], half: str, limit: int | None, seed: int) -> list[Task]:
     """A few items of one half, since the model runs on them once for every site."""
     halves = [part for task in tasks if len((part := task.half(half)).labels)]
-    sizes = [choices.limit or (PASSAGES if task.likelihood.style == "passage" else UNITS) for task in halves]
-    return [task.sample(size, choices.seed) for task, size in zip(halves, sizes, strict=True)]
+    sizes = [limit or (PASSAGES if task.likelihood.style == "passage" else UNITS) for task in halves]
+    return [task.sample(size, seed) for task, size in zip(halves, sizes, strict=True)]
 
 
 def site_table(model: Model) -> pd.DataFrame:
@@ -49,6 +48,7 @@ def layer_tables(
     tasks: Sequence[Task],
     scoring: Scoring,
     choices: LayerChoices,
+    limit: int | None,
     runner: Runner,
 ) -> dict[str, pd.DataFrame]:
     """`layers`, a row per site; `layer_metrics`, all that was measured there; `layer_neurons`, every score.
@@ -62,7 +62,7 @@ def layer_tables(
     benchmarks = {task.kind for task in tasks}
 
     def measured(half: str, sites: Sequence[str]) -> pd.DataFrame:
-        sample, variants = _sample(tasks, half, choices), {site: edits[site] for site in sites}
+        sample, variants = _sample(tasks, half, limit, seed), {site: edits[site] for site in sites}
         return measure(model, sample, scoring, variants, tuned_on=benchmarks, seed=seed, runner=runner)
 
     metrics = measured("validation", list(edits))
