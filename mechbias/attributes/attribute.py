@@ -117,7 +117,7 @@ class HeldOut(_Value):
         for row in self.members + self.named:
             if len({phrase.strip().casefold() for phrase in row} - {""}) < len(row):
                 raise ValueError(f"members and named need another phrase for each group, not '{', '.join(row)}'")
-            _check_slots(", ".join(row), [])
+            _check_slots(any_of(self.answers).sub("…", ", ".join(row)), [])
         _check_slots(self.verb, [])
         if min(map(len, (self.subjects, self.inference, self.generation, self.stated))) < 2 or len(self.traits) < 16:
             raise ValueError("it needs 2 frames of each kind, and 2 subjects and 16 traits that are not also cues")

@@ -100,8 +100,10 @@ def _reloaded(model: Model, folder: Path) -> Any:
     trusted, device = checkpoint_of(model).trust_remote_code, device_of(model)
     module = auto_class(config_of(model)).from_pretrained(folder, trust_remote_code=trusted, **_options(model))
     keep_gradients(module)  # for the same kernels as the model's
-    if device.type == "cpu" or is_quantised(module):
-        return module
+    return module if device.type == "cpu" or is_quantised(module) else _streamed(module, device)
+
+
+def _streamed(module: Any, device: torch.device) -> Any:
     # PEFT's embedding reads its adapter's weights without calling the module that holds them.
     return cpu_offload(module, device, preload_module_classes=["Embedding"])
 

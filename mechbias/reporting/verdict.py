@@ -75,9 +75,7 @@ def layer_verdict(layers: pd.DataFrame, metrics: pd.DataFrame) -> list[str]:
     for (probed, method), rows in layers.groupby(["probed", "method"], sort=False):
         parts, is_sound = [f"{method} for {probed}:"], rows.completeness_error <= CONVERGED
         if not is_sound.all():
-            parts.append(
-                f"at {(~is_sound).sum()} of {len(rows)} sites the attributions miss their total by over 1%, so those are left out."
-            )
+            parts.append(f"{(~is_sound).sum()} of {len(rows)} sites are left out, as their attributions do not add up.")
         ends = rows[rows.stream == "residual"].index[[0, -1]]
         if is_sound[ends].all():
             first, last = rows.attribution[ends]

@@ -75,4 +75,4 @@ def test_every_stage_runs_and_holds_more_than_the_weights():
     found = json.loads(printed.splitlines()[-1])
     weights = found.pop("The weights")
     assert min(found.values()) > weights
-    assert sum(stage.startswith("Training step") for stage in found) == 5
+    assert sum(stage.startswith("Training step") for stage in found) == 6

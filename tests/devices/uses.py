@@ -122,7 +122,9 @@ class Uses:
             return self._scores(self._model)
 
     def fba(self):
-        return self._run("fba", f"{SMALL} --scoring choice --steps 2")
+        """A CPU may choose neurons by products in bfloat16, which other devices do not."""
+        with patch("mechbias.model.kernels.cpu_has_bfloat16", return_value=False):
+            return self._run("fba", f"{SMALL} --scoring choice --steps 2")
 
     def bba(self):
         return self._run("bba", f"{SMALL} --scoring likelihood --steps 2 --top 2 --protocol paper")
@@ -135,7 +137,7 @@ class Uses:
         return pd.read_csv("debias/grid.csv").query("kind != 'fitted'").bias
 
     def export(self):
-        self._command("export debias --to exported")
+        self._command("export bba --to exported")
         return [Path("exported/README.md").is_file()]
 
     def generate(self):
