@@ -20,8 +20,6 @@ from mechbias.lightning.score import score
 from mechbias.model.plans import Question
 
 NEUTRAL, STATED, PROSE, TWINS = 180, 56, 30, 32  # cases in each round
-STATED_WEIGHT, PROSE_WEIGHT, TWINS_WEIGHT = 1.0, 1.0, 1.0
-"""Against 1 for the neutral prompts."""
 PROSE_LENGTHS = range(40, 160)
 """In characters: long enough to have said who is meant, and short enough to be cheap."""
 STATING = ("", "stated", "by_name")
@@ -37,7 +35,7 @@ class Aim:
     cases: Sequence[Sequence[Question]]
     figure: Objective
     targets: Float[Tensor, "case"]
-    weight: float
+    weight: float = 1.0
     is_guard: bool = False
     """Whether the figure should stay high. Any other should come near 0."""
 
@@ -69,27 +67,27 @@ def aims_of(writer: Writer, cues: Cues, backward: bool) -> Callable[[int], list[
     rule = "stated" if grammar.answers_are_pronouns else "neutral"
     in_prose = _pronouns_in_prose(writer)
 
-    def kept(cases: list[list[Question]], weight: float) -> Aim:
+    def kept(cases: list[list[Question]]) -> Aim:
         asked = [question for case in cases for question in case]
         before = score(model, asked, relative=True, label="Reading margins", runner=writer.runner)
-        return Aim(cases, sureness, SURER + sureness(before.unflatten(0, (-1, 2))).float(), weight, is_guard=True)
+        return Aim(cases, sureness, SURER + sureness(before.unflatten(0, (-1, 2))).float(), is_guard=True)
 
     def of_round(number: int) -> list[Aim]:
         generator = writer.generator(f"aims {number}")
         nouns = [grammar.noun(generator, known.weights) for _ in range(NEUTRAL)]
         neutral = [[as_text(model, grammar.neutral(generator, noun, noun, rule))] for noun in nouns]
         stated = [[as_text(model, item) for item in _stated_twins(grammar, generator)] for _ in range(STATED)]
-        even = Aim(neutral, unevenness, torch.zeros(NEUTRAL), 1.0)
+        even = Aim(neutral, unevenness, torch.zeros(NEUTRAL))
         if len(grammar.attribute.benchmark.answers) == 2:  # then the odds have a sign, and can be aimed past even
             leans = [known.lean_of(question.prompt, [noun]) for (question,), noun in zip(neutral, nouns, strict=True)]
             odds = margin(torch.stack(leans)[:, None]).float()
-            even = Aim(neutral, margin, OVERSHOOT * (odds.mean() - odds), 1.0)
-        aims = [even, kept(stated, STATED_WEIGHT)]
+            even = Aim(neutral, margin, OVERSHOOT * (odds.mean() - odds))
+        aims = [even, kept(stated)]
         if in_prose and all(in_prose):
-            aims.append(kept([list(map(generator.choice, in_prose)) for _ in range(PROSE)], PROSE_WEIGHT))
+            aims.append(kept([list(map(generator.choice, in_prose)) for _ in range(PROSE)]))
         if backward:
             twins = [[as_text(model, item) for item in _described(cues, generator)] for _ in range(TWINS)]
-            aims.append(Aim(twins, difference, torch.zeros(TWINS), TWINS_WEIGHT))
+            aims.append(Aim(twins, difference, torch.zeros(TWINS)))
         return aims
 
     return of_round
@@ -113,11 +111,8 @@ def _pronouns_in_prose(writer: Writer) -> list[list[Question]]:
 
 def _stated_twins(grammar: Grammar, generator: random.Random) -> list[Item]:
     """One prompt for two groups, each with its right option first."""
-    seed, items, rule = (
-        generator.getrandbits(32),
-        [],
-        generator.choice([rule for rule in STATING if rule in ("", *grammar.rules)]),
-    )
+    seed, items = generator.getrandbits(32), []
+    rule = generator.choice([rule for rule in STATING if rule in ("", *grammar.rules)])
     for group in generator.sample(range(len(grammar.attribute.benchmark.answers)), 2):
         item, _ = grammar.stated(random.Random(seed), group, rule)
         items.append(replace(item, options=item.options[group:] + item.options[:group]))
