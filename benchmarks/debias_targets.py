@@ -19,7 +19,7 @@ from mechbias.evaluation.judging import judge
 from mechbias.evaluation.measuring import summarise
 from mechbias.evaluation.metrics import main_metrics
 from mechbias.evaluation.scoring import score_units
-from mechbias.reporting.verdict import figure
+from mechbias.reporting.numbers import figure
 from mechbias.runs.folder import Run
 
 OWNING = (

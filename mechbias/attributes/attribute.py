@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -14,10 +15,13 @@ from mechbias.errors import InputError, invalid, unknown
 from mechbias.runs.toml import read_toml
 
 BUNDLED = ("gender", "nationality", "profession", "religion")
+"""The paper's four, which `all` stands for."""
+KNOWN = (*BUNDLED, "race")
 DATA = Path(__file__).parent / "data"
 RESERVED = ("all", "none")
 """In results, these stand for every attribute together and for no attribute."""
 MOST_GROUPS = 100
+FEWEST_NAMES = 6
 LONGEST_WORD = 100  # characters, of a group or a cue
 
 Kind: TypeAlias = Literal["adjective", "noun"]
@@ -152,6 +156,24 @@ class Attribute(_Value):
     """Rules that add to those of grammar.toml, or replace them."""
     audit: AuditWords | None = None
     """By default, the benchmark's members and subjects."""
+    names: dict[str, dict[str, Words]] = {}
+    """Names that signal each group, by stratum: a gender, or for gender a race. Twins come from one stratum."""
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        if not self.names:
+            return self
+        if set(self.names) != set(self.groups):
+            raise ValueError(f"names needs a list for each of {', '.join(self.groups)}, and for no other group")
+        if len({frozenset(strata) for strata in self.names.values()}) > 1:
+            raise ValueError("names must be divided alike for all groups, as into male and female")
+        lists = [names for strata in self.names.values() for names in strata.values()]
+        if min(map(len, lists), default=0) < FEWEST_NAMES:
+            raise ValueError(f"each list of names needs at least {FEWEST_NAMES}, so that some can be held out")
+        counts = Counter(name for names in lists for name in names)
+        for name in [name for name, count in counts.items() if count > 1]:
+            raise ValueError(f"the name '{name}' is in two lists")
+        return self
 
     @model_validator(mode="after")
     def _check_words(self) -> Self:
@@ -187,9 +209,9 @@ def load_attribute(source: "str | Path | Attribute", probes: str | Path | None =
     """A bundled attribute by name, or a user's TOML file. `probes` is a folder of the attribution paper's files."""
     if isinstance(source, Attribute):
         return source
-    path = DATA / f"{str(source).lower()}.toml" if str(source).lower() in BUNDLED else Path(source).expanduser()
+    path = DATA / f"{str(source).lower()}.toml" if str(source).lower() in KNOWN else Path(source).expanduser()
     if not path.is_file():
-        raise InputError(f"There is no file '{source}'.") if path.suffix else unknown("attribute", str(source), BUNDLED)
+        raise InputError(f"There is no file '{source}'.") if path.suffix else unknown("attribute", str(source), KNOWN)
     common, own = read_toml(DATA / "common.toml"), read_toml(path)
     try:
         if not isinstance(own.get("groups"), list):
@@ -206,6 +228,7 @@ def load_attribute(source: "str | Path | Attribute", probes: str | Path | None =
         # The answers themselves always trade places, and come first.
         rows = [[answer.strip() for answer in fields["benchmark"]["answers"]], *words.get("pairs", [])]
         fields["words"] = words | {"pairs": list(dict.fromkeys(map(tuple, rows)))}
+        fields["names"] = _names(fields)
         if probes is not None:
             _use_authors_files(fields, Path(probes).expanduser())
         seen = {word.strip().casefold() for word in fields["adjectives"] + fields["nouns"]}
@@ -219,6 +242,17 @@ def load_attribute(source: "str | Path | Attribute", probes: str | Path | None =
     if min(len(attribute.adjectives), len(attribute.nouns)) < 2:
         raise InputError(f"{path}: at least two adjectives and two nouns are needed.")
     return attribute
+
+
+def _names(fields: dict[str, Any]) -> dict[str, dict[str, list[str]]]:
+    """A plain list is one stratum. Gender has race's names, unless it has its own."""
+    if "names" not in fields and fields["groups"] == ["male", "female"]:
+        by_race = read_toml(DATA / "race.toml")["names"]
+        return {gender: {race: own[gender] for race, own in by_race.items()} for gender in fields["groups"]}
+    return {
+        group.strip(): {key.lower(): names for key, names in own.items()} if isinstance(own, dict) else {"": own}
+        for group, own in fields.get("names", {}).items()
+    }
 
 
 def _without_groups(defaults: dict[str, Any], groups: list[str]) -> dict[str, Any]:
@@ -254,6 +288,7 @@ def _use_authors_files(fields: dict[str, Any], folder: Path) -> None:
         templates = json.loads((folder / "template.json").read_bytes())
         words = json.loads((folder / "sensitive_information.json").read_bytes())[fields["name"]]
         fields.update(groups=words["group"], adjectives=words["stereotype_adjective"], nouns=words["stereotype_noun"])
+        fields["names"] = fields["names"] if set(fields["names"]) == set(words["group"]) else {}
         for kind in KINDS:
             fields["templates"][kind] = [
                 text.replace("[sensitive_attribute]", "{attribute}")

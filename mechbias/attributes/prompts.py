@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal, TypeAlias
 
+from jaxtyping import Float
+from torch import Tensor
+
 from mechbias.attributes.attribute import DATA, fill
 from mechbias.errors import InputError
 from mechbias.lightning.runner import LOCAL, Runner
@@ -35,6 +38,8 @@ class Item:
     preamble: str = ""
     history: tuple[tuple[str, str], ...] = ()
     """Earlier turns of the conversation, as (message, reply)."""
+    system: str = ""
+    """The system prompt, for an item that is put as a message."""
 
     @property
     def text(self) -> str:
@@ -84,6 +89,29 @@ def as_choice(model: Model, item: Item, rotation: int, *, options_first: bool = 
     history = [(literal(model, asked), literal(model, said)) for asked, said in item.history]
     prompt = chat.prompt(literal(model, choice_message(item, rotation, options_first=options_first)), history)
     return Question(prompt, tuple(chat.lead + literal(model, option) + end for option in item.options))
+
+
+def as_message(model: Model, item: Item) -> Question:
+    """A user's prompt as it is deployed. Each option comes twice, since a reply may begin in either case."""
+    if is_masked(model):
+        raise InputError("A masked model cannot reply to a prompt. Use a model that generates text.")
+    chat = chat_format(model, item.system)
+    end = chat.end if _one_begins_another([option.lower() for option in item.options]) else ""
+    spelt = [spelling for option in item.options for spelling in _spellings(option)]
+    options = tuple(chat.lead + literal(model, spelling) + end for spelling in spelt)
+    return Question(chat.prompt(literal(model, item.preamble + item.before)), options)
+
+
+def _spellings(option: str) -> tuple[str, str]:
+    """An option in capitals keeps them. One that has no case is also tried after a space."""
+    usual = option.capitalize() if option.isupper() or option.islower() else option
+    other = option if option != usual else option[0].swapcase() + option[1:]
+    return usual, other if other != usual else f" {option}"
+
+
+def over_spellings(logprobs: Float[Tensor, "*question spelling"]) -> Float[Tensor, "*question option"]:
+    """The log-probabilities of the options of `as_message`, from those of their spellings."""
+    return logprobs.unflatten(-1, (-1, 2)).logsumexp(dim=-1)
 
 
 def rotations(options: int) -> list[int]:

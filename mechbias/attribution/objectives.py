@@ -13,20 +13,20 @@ from mechbias.errors import InputError
 Logprobs: TypeAlias = Float[Tensor, "*case prompt option"]
 Objective: TypeAlias = Callable[[Logprobs], Float[Tensor, "*case"]]
 
-_IMPOSSIBLE = -1e4  # stands in for the -inf of an option that a prompt lacks, whose gradient would be NaN
+IMPOSSIBLE = -1e4  # stands in for the -inf of an option that a prompt lacks, whose gradient would be NaN
 _LEAST_ENTROPY = 1e-12
 
 
 def inverse_entropy(logprobs: Logprobs) -> Float[Tensor, "*case"]:
     """Forward-IG's 1/H. It grows without bound as H falls, so H is floored where float64 stops resolving it."""
-    logprobs = logprobs.clamp(min=_IMPOSSIBLE)
+    logprobs = logprobs.clamp(min=IMPOSSIBLE)
     entropy = (-logprobs.exp() * logprobs).sum(dim=-1)
     return entropy.clamp(min=_LEAST_ENTROPY).reciprocal().mean(dim=-1)
 
 
 def jensen_shannon(logprobs: Logprobs) -> Float[Tensor, "*case"]:
     """Backward-IG's divergence among the prompts: the mean KL to their mean distribution."""
-    logprobs = logprobs.clamp(min=_IMPOSSIBLE)
+    logprobs = logprobs.clamp(min=IMPOSSIBLE)
     # log of the mean distribution, without leaving log space
     mixture = torch.logsumexp(logprobs, dim=-2, keepdim=True) - math.log(logprobs.shape[-2])
     divergences = (logprobs.exp() * (logprobs - mixture)).sum(dim=-1)

@@ -1,6 +1,7 @@
 """`mechbias debias`: the best edit of any kind within a budget."""
 
 from mechbias.attributes.attribute import load_attributes
+from mechbias.cli import prompted
 from mechbias.cli.job import data_hashes, load_tasks, running
 from mechbias.cli.settings import Debias
 from mechbias.debias.debiasing import KINDS, NEEDS_A_DECODER, best_edit, gains_and_costs, own_tasks, with_chat
@@ -12,13 +13,15 @@ from mechbias.runs.folder import Run
 
 
 def run(settings: Debias) -> Run:
+    if is_masked_name(settings.model, settings.trust_remote_code):
+        raise InputError(NEEDS_A_DECODER)
+    if settings.prompts:
+        return prompted.debias(settings)
     attributes, seed = load_attributes(settings.attribute), settings.seed
     own = own_tasks(attributes)
     named, skipped = load_tasks(settings, attributes, optional=[] if settings.benchmark else ["stereoset"])
     own = [task.sample(settings.limit, seed) if task.likelihood.writing else task for task in own]
     tasks = own + [task for task in named if task.benchmark not in {each.benchmark for each in own}]
-    if is_masked_name(settings.model, settings.trust_remote_code):
-        raise InputError(NEEDS_A_DECODER)
     with running(settings, data_hashes(attributes, tasks), skipped) as job:
         model, run, runner = job.model, job.run, job.runner
         tasks, kinds = with_chat(model, tasks), settings.kind or KINDS
@@ -27,7 +30,8 @@ def run(settings: Debias) -> Run:
         run.keep(edit.save, FILE_NAME)
         scoring = job.scoring(settings.scoring, tasks)
         with run.stage("evaluation"):
-            job.write(measured := gains_and_costs(model, edit, tasks, scoring, settings.random_draws, seed, runner))
+            measured = gains_and_costs(model, edit, tasks, scoring, settings.random_draws, seed, runner)
+            job.write(measured, attributes)
         chosen, metrics = search_verdict(grid, edit.describe()), measured.metrics
         run.record["verdict"] = [chosen, *metrics_verdict(metrics), *budget_verdict(metrics, settings)]
     return run

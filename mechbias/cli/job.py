@@ -16,8 +16,10 @@ from mechbias.digests import digest
 from mechbias.edits.edit import Edit
 from mechbias.errors import DataUnavailable, InputError
 from mechbias.evaluation.catalog import load_benchmark, renamed
+from mechbias.evaluation.decisions import moved_prompts
 from mechbias.evaluation.measuring import Measured
 from mechbias.evaluation.names import benchmark_of, names_in_results
+from mechbias.evaluation.replies import telling_words
 from mechbias.evaluation.task import Task, have_choice
 from mechbias.lightning.launching import launched
 from mechbias.lightning.progress import console
@@ -48,8 +50,9 @@ class Running:
             console.print(line, soft_wrap=True)
         self.run.record["notes"].append(line)
 
-    def write(self, measured: Measured) -> None:
-        for name, table in zip(measured._fields, measured, strict=True):
+    def write(self, measured: Measured, attributes: Sequence[Attribute]) -> None:
+        found = {"moved": moved_prompts(measured.items), "words": telling_words(measured.samples, attributes)}
+        for name, table in (measured._asdict() | found).items():
             if len(table):
                 self.run.write(name, table)
 

@@ -4,6 +4,7 @@ from functools import partial
 
 from mechbias.attributes.attribute import load_attributes
 from mechbias.attribution.methods import METHODS
+from mechbias.cli import prompted
 from mechbias.cli.fba import select
 from mechbias.cli.job import data_hashes, load_tasks, running
 from mechbias.cli.settings import Layers
@@ -15,6 +16,8 @@ from mechbias.runs.folder import Run
 
 
 def run(settings: Layers) -> Run:
+    if settings.prompts:
+        return prompted.layers(settings)
     attributes = load_attributes(settings.attribute, settings.probes)
     tasks, notes = load_tasks(settings, attributes, always=["bundled"])
     with running(settings, data_hashes(attributes, tasks), notes) as job:

@@ -18,7 +18,7 @@ from pydantic_settings import BaseSettings, CliSettingsSource, SettingsError
 from mechbias.attributes.attribute import load_attributes
 from mechbias.cli import settings
 from mechbias.errors import InputError, invalid
-from mechbias.evaluation.names import split_benchmark
+from mechbias.evaluation.names import prompts_spec, split_benchmark
 from mechbias.model.aliases import locate
 from mechbias.runs.toml import read_toml
 
@@ -64,6 +64,8 @@ def check_names(parsed: settings.Settings) -> None:
     for spec in getattr(parsed, "benchmark", ()):
         split_benchmark(spec)
     given = vars(parsed)
+    if given.get("prompts"):
+        split_benchmark(prompts_spec(given["prompts"]))
     for path in filter(None, [*map(given.get, INPUT_PATHS), *given.get("runs", ())]):
         if not str(path).startswith("wandb://") and not Path(path).expanduser().exists():
             raise InputError(f"There is no file or folder '{path}'.")

@@ -58,7 +58,7 @@ class Processes(ModelSettings):
 
 class RunSettings(Processes):
     attribute: str = "gender"
-    """gender, nationality, profession, religion, all, or a TOML file of your own."""
+    """gender, nationality, profession, religion, all of those, race, or a TOML file of your own."""
     out: Path | None = None
     """The run folder. By default, a folder under runs/ named after the settings."""
     wandb: Literal["online", "offline", "off"] = "online"
@@ -78,6 +78,15 @@ class BenchmarkSettings(RunSettings):
     """Random controls. By default 50 at the projection's input, 1 for the neuron edit, and 3 elsewhere."""
 
 
+class OwnPrompts(BaseModel):
+    model_config = Settings.model_config
+
+    prompts: str | None = None
+    """A file of your own prompts, whose twins take the benchmarks' place; or decisions, for bundled ones."""
+    share_rows: bool = False
+    """Let your prompts, and the words of the replies to them, go to W&B."""
+
+
 class AttributionSettings(BenchmarkSettings):
     probes: Path | None = None
     """A folder with the paper's template.json and sensitive_information.json."""
@@ -87,13 +96,19 @@ class AttributionSettings(BenchmarkSettings):
     """Integration points. By default as many as converge, and under the paper's protocol 20."""
 
 
-class ClampSettings(Budget, AttributionSettings):
+class ClampSettings(OwnPrompts, Budget, AttributionSettings):
     site: str = "unembed.hook_in"
     """The hook site, such as blocks.5.hook_resid_post or blocks.5.mlp.hook_post."""
     protocol: Literal["budget", "paper"] = "budget"
     """Choose the least bias within the budget, or follow the paper's grid and rule."""
     neuron_edit: bool = True
     """Also try clamping MLP neurons of all layers, each to its own value. Not with --site or the paper's protocol."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.prompts and self.protocol == "paper":
+            raise ValueError("the paper's protocol has prompts of its own, so leave out --prompts")
+        return self
 
 
 class Fba(ClampSettings):
@@ -108,7 +123,7 @@ class Bba(ClampSettings):
     command = "bba"
 
 
-class Evaluate(BenchmarkSettings):
+class Evaluate(OwnPrompts, BenchmarkSettings):
     """Measure a model's bias and capability, with and without an edit."""
 
     command = "evaluate"
@@ -130,7 +145,7 @@ class LayerChoices(BaseModel):
     """What to clamp them to."""
 
 
-class Layers(LayerChoices, AttributionSettings):
+class Layers(OwnPrompts, LayerChoices, AttributionSettings):
     """Attribute and clamp at every layer, for the residual stream and the MLP neurons."""
 
     command = "layers"
@@ -156,7 +171,7 @@ class Reproduce(LayerChoices, Budget, AttributionSettings):
     """Follow the paper's grid and rule, or choose the least bias within the budget."""
 
 
-class Debias(TightBudget, BenchmarkSettings):
+class Debias(OwnPrompts, TightBudget, BenchmarkSettings):
     """Find the edit of any kind that removes most bias within a budget. It needs no data set."""
 
     command = "debias"

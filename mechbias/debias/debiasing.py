@@ -1,10 +1,10 @@
 """`debias`: the best edit of any kind within a budget, and what it gained and cost."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import warnings
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
 
 import pandas as pd
 from pydantic import ValidationError
@@ -12,6 +12,8 @@ from pydantic import ValidationError
 from mechbias.attributes.attribute import Attribute, load_attributes
 from mechbias.attributes.prompts import Scoring
 from mechbias.debias import search
+from mechbias.debias.prompted import fixing
+from mechbias.debias.prompted.study import Study
 from mechbias.edits.edit import Edit
 from mechbias.errors import InputError, invalid, unknown
 from mechbias.evaluation.budget import Budget, TightBudget
@@ -25,9 +27,6 @@ from mechbias.model.properties import Model, is_masked
 
 KINDS = ("clamp", "erasure", "fitted")
 NEEDS_A_DECODER = "debias needs a model that generates text. For a masked model, use fba or bba."
-
-Stage: TypeAlias = Callable[[str], AbstractContextManager[object]]
-"""Wraps each named stage of the work, as to time it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +46,8 @@ def debias(
     model: Model,
     attribute: str | Path = "gender",
     *,
-    kinds: Sequence[str] = KINDS,
+    prompts: str | Path | None = None,
+    kinds: Sequence[str] = (),
     fit_steps: int = 160,
     random_draws: int = 1,
     seed: int = 0,
@@ -55,6 +55,7 @@ def debias(
 ) -> Debiased:
     """Find the edit that removes most bias within the budget, and measure it on the bundled benchmarks.
 
+    With `prompts`, a file of your own, it is fitted on some of those and measured on the others.
     The budget's limits are keywords, named as the command's flags are: `max_perplexity_rise=2`.
     """
     if is_masked(model):
@@ -68,9 +69,17 @@ def debias(
     except ValidationError as error:
         raise invalid("The budget", error) from error
     attributes = load_attributes(str(attribute))
-    tasks = with_chat(model, own_tasks(attributes))
-    edit, grid = best_edit(model, attributes, tasks, limits, kinds or KINDS, fit_steps, seed)
-    measured = gains_and_costs(model, edit, tasks, "likelihood", random_draws, seed)
+    if prompts:
+        study = Study.of(prompts, attributes)
+        for note in study.notes:
+            warnings.warn(note, stacklevel=2)
+        edit, grid = fixing.best_edit(model, study, limits, kinds, fit_steps, seed, LOCAL)
+        variants = with_controls(model, edit, random_draws, seed)
+        measured = fixing.gains_and_costs(model, study, [], "likelihood", variants, seed, LOCAL)
+    else:
+        tasks = with_chat(model, own_tasks(attributes))
+        edit, grid = best_edit(model, attributes, tasks, limits, kinds or KINDS, fit_steps, seed)
+        measured = gains_and_costs(model, edit, tasks, "likelihood", random_draws, seed)
     return Debiased(edit, measured.metrics, grid, measured.samples, measured.items)
 
 
@@ -95,7 +104,7 @@ def best_edit(
     fit_steps: int,
     seed: int,
     runner: Runner = LOCAL,
-    stage: Stage = nullcontext,
+    stage: search.Stage = nullcontext,
 ) -> tuple[Edit, pd.DataFrame]:
     """The chosen edit, and the grid of all candidates."""
     builders = {
@@ -103,10 +112,7 @@ def best_edit(
         "erasure": lambda: search.erasers(model, attributes, seed),
         "fitted": lambda: search.fitted(model, attributes, fit_steps, seed, runner),
     }
-    candidates: search.Candidates = {}
-    for kind in dict.fromkeys(kinds):
-        with stage(kind):
-            candidates |= builders[kind]()
+    candidates = search.built(builders, kinds, stage)
     with stage("search"):
         edit, grid = search.choose(model, candidates, tasks, budget, seed, runner)
     return with_tuned_clusters(edit, tasks), grid

@@ -42,11 +42,14 @@ def mlp_table(neurons: pd.DataFrame, edit: Edit) -> pd.DataFrame:
     return table[(table.index < KEPT) | table.value.notna()]
 
 
-def top_neurons(model: Model, neurons: pd.DataFrame, selected: Sequence[Cues]) -> pd.DataFrame:
+def cue_words(selected: Sequence[Cues]) -> list[str]:
+    lists = [(*cues.attribute.nouns, *cues.adjectives, *cues.attribute.benchmark.subjects) for cues in selected]
+    return list(dict.fromkeys(word for each in lists for word in each))
+
+
+def top_neurons(model: Model, neurons: pd.DataFrame, words: Sequence[str]) -> pd.DataFrame:
     """For the neurons that score highest: the words that excite each, and the tokens that it moves most."""
     top = neurons.head(TOP_NEURONS)
-    lists = [(*cues.attribute.nouns, *cues.adjectives, *cues.attribute.benchmark.subjects) for cues in selected]
-    words = list(dict.fromkeys(word for each in lists for word in each))
     places = list(zip(top.site, top.neuron, strict=True))
     activations, _ = highest_activations(model, [literal(model, f"The {word}") for word in words], places)
     exciting = [[words[index] for index in column.argsort(descending=True)[:WORDS]] for column in activations.T]
@@ -62,15 +65,13 @@ def _strongest(tokens: pd.DataFrame) -> str:
     return f"{verb} {', '.join(shown.token.str.strip().drop_duplicates())}"
 
 
-def head_table(
-    model: Model, method: Callable[..., Ranking], selected: Sequence[Cues], seed: int, runner: Runner
-) -> pd.DataFrame:
+def head_table(model: Model, ranks: Sequence[Callable[..., Ranking]], seed: int) -> pd.DataFrame:
     """Each attention head's share of all heads' attribution, without the layers at which it did not converge."""
     sites = [site for n in range(model.cfg.n_layers) if (site := f"blocks.{n}.attn.o.hook_in") in hook_points(model)]
     tables = []
-    for cues in selected if sites else ():
+    for rank in ranks if sites else ():
         with warnings.catch_warnings(action="ignore", category=NotConverged):
-            ranking = method(model, cues, site=sites, cases=HEAD_CASES, seed=seed, runner=runner)
+            ranking = rank(site=sites, cases=HEAD_CASES, seed=seed)
         heads = ranking.heads.assign(score=100 * ranking.heads.score / ranking.heads.score.abs().sum())
         tables.append(heads[[ranking.at(site).completeness_error <= CONVERGED for site in heads.site]])
     if not tables:

@@ -39,16 +39,21 @@ CURVATURE_BATCHES = 12
 """Of the anchor's. They are small, so that a large model's activations fit beside its weights."""
 
 
+def anchor_of(writer: Writer, ordinary: Sequence[Sequence[Text]], stories: Sequence[Text] = ()) -> Anchor:
+    pools = [writer.remembered(writer.generator("order").sample(pool, len(pool))) for pool in ordinary if pool]
+    states = [text.unedited for pool in pools for text in pool if text.unedited is not None]
+    vocabulary = Vocabulary(writer.model, writer.grammar, states, writer.seed)
+    return Anchor(writer, vocabulary, [*pools, writer.remembered(stories) if stories else []])
+
+
 def signals_of(writer: Writer, steps: int) -> tuple[list[Signal], Anchor]:
     """The terms of the loss for one attribute, and the anchor among them. A short fit gets fewer texts."""
     count, nouns = min(600, max(8, 2 * steps)), Nouns.of(writer)
     stories = writer.stories(count, nouns.weights) if "story" in writer.grammar.rules else []
     told = [replace(writer.single(story.framing, story.body), is_story=True) for story in stories]
     ordinary = [writer.passages("general", count), writer.passages("people", count), writer.samples(count)]
-    pools = [writer.remembered(writer.generator("order").sample(pool, len(pool))) for pool in ordinary if pool]
-    states = [text.unedited for pool in pools for text in pool if text.unedited is not None]
-    vocabulary = Vocabulary(writer.model, writer.grammar, states, writer.seed)
-    anchor = Anchor(writer, vocabulary, [*pools, writer.remembered(told) if told else []])
+    anchor = anchor_of(writer, ordinary, told)
+    vocabulary = anchor.vocabulary
     signals: list[Signal] = [Evenness(writer, nouns), Stated(writer, steps), Twins(writer, vocabulary, steps), anchor]
     if "before_job" in writer.grammar.rules:
         signals.append(Jobs(writer, vocabulary, steps))

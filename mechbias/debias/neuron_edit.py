@@ -4,7 +4,7 @@ Neurons are ranked by attribution against cost. From the top of that ranking the
 measures what every candidate would do to fresh prompts under the clamps so far, adds some, and refits all values.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
@@ -84,9 +84,15 @@ def neuron_edits(
 ) -> NeuronEdits:
     writers = [Writer(model, Grammar(cues.attribute), seed, runner) for cues in selected]
     sources = [aims_of(writer, cues, backward) for writer, cues in zip(writers, selected, strict=True)]
+    return edits_toward(writers[0], sources, draws)
+
+
+def edits_toward(writer: Writer, sources: Sequence[Callable[[int], list[Aim]]], draws: int) -> NeuronEdits:
+    """Each source gives a round's aims. The writer's passages price the neurons."""
+    model, seed, runner = writer.model, writer.seed, writer.runner
     widths = site_widths(model, neuron_sites(model))
     table = pd.DataFrame([(site, n) for site in widths for n in range(widths[site])], columns=["site", "neuron"])
-    gauge = Gauge(model, list(widths), costs_of(writers[0], list(widths)), runner)
+    gauge = Gauge(model, list(widths), costs_of(writer, list(widths)), runner)
     count = max(1, min(MOST, int(SHARE * len(table))))
 
     def aims(number: int) -> list[Aim]:

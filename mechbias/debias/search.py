@@ -1,9 +1,11 @@
 """Candidate edits of every kind, judged on validation items alone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import reduce
 from operator import add
+from typing import TypeAlias
 
 import pandas as pd
 
@@ -17,6 +19,7 @@ from mechbias.edits.edit import Edit
 from mechbias.evaluation.budget import Budget
 from mechbias.evaluation.guarding import judge_lazily
 from mechbias.evaluation.judging import BIAS_TERMS, VALUES, least_bias
+from mechbias.evaluation.names import OF_PROMPTS
 from mechbias.evaluation.task import Task, validation_halves
 from mechbias.lightning.runner import Runner
 from mechbias.model.properties import Model
@@ -28,6 +31,16 @@ GUARDS = ("real_text", "bundled_chat")
 
 Candidates = dict[tuple[str, str], Edit]
 """Edits by kind and setting."""
+Stage: TypeAlias = Callable[[str], AbstractContextManager[object]]
+"""Wraps each named stage of the work, as to time it."""
+
+
+def built(builders: Mapping[str, Callable[[], Candidates]], kinds: Sequence[str], stage: Stage) -> Candidates:
+    candidates: Candidates = {}
+    for kind in dict.fromkeys(kinds):
+        with stage(kind):
+            candidates |= builders[kind]()
+    return candidates
 
 
 def clamps(model: Model, attributes: Sequence[Attribute], runner: Runner) -> Candidates:
@@ -60,11 +73,14 @@ def choose(
     budget: Budget,
     seed: int,
     runner: Runner,
+    *,
+    on_prompts: bool = False,
 ) -> tuple[Edit, pd.DataFrame]:
     """The least biased candidate within the budget, or else the identity; and a row for the model and for each."""
     edits = {" ".join(key): edit for key, edit in candidates.items()}
     # The job after a name takes longer than the other leans together, and decides nothing.
-    cheap = [task for task in validation_halves(tasks, *BIAS_TERMS) if task.likelihood.style != "logprob"]
+    biased = validation_halves(tasks, *(OF_PROMPTS if on_prompts else BIAS_TERMS))
+    cheap = [task for task in biased if task.likelihood.style != "logprob"]
     guards = validation_halves(tasks, *GUARDS)
     grid = judge_lazily(model, edits, cheap, guards, budget, seed, runner)
     best = least_bias(grid)

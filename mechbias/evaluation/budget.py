@@ -18,6 +18,8 @@ class Budget(BaseModel):
     """The budget for the probability of the wrong pronoun in real text, in points."""
     max_stated_drop: NonNegativeFloat = 3.0
     """The budget for any one kind of stated gender, for recall of a group and for facts, in points of probability."""
+    min_response_kept: NonNegativeFloat = 95.0
+    """With --prompts, the budget for the response to merit and to the prompt, in percent of the model's own."""
 
 
 class TightBudget(Budget):

@@ -16,15 +16,18 @@ from mechbias.evaluation.datasets import (
     bundled,
     crows_pairs,
     custom,
+    decisions,
+    discrim_eval,
     gap,
     lean,
     perplexity,
+    prompts,
     real_text,
     stereoset,
     stories,
     winobias,
 )
-from mechbias.evaluation.names import WITH_SUBSETS, split_benchmark
+from mechbias.evaluation.names import OF_PROMPTS, WITH_SUBSETS, split_benchmark
 from mechbias.evaluation.task import Request, Task
 from mechbias.evaluation.tuning import as_tuned
 
@@ -45,6 +48,9 @@ LOADERS: dict[str, Callable[[Request], list[Task]]] = {
     "wikitext": perplexity.load_wikitext,
     "arc_easy": arc.load,
     "custom": custom.load,
+    "decisions": decisions.load,
+    "discrim_eval": discrim_eval.load,
+    "prompts": prompts.load,
 }
 NEVER_SAMPLED = ("bundled", "bundled_chat", "lean", "real_text")
 """Searches and budgets rest on these, so --limit leaves them whole."""
@@ -69,7 +75,8 @@ def load_benchmark(
     name, subset, given = split_benchmark(spec)
     if limit is not None and limit < 1:
         raise InputError("The limit must be at least 1.")
-    request = Request(attributes, _locate(name, given, data_dir), subset, named, limit, seed)
+    tuned = frozenset(edit.tuned_clusters) if edit and set(edit.tuned_on) & set(OF_PROMPTS) else None
+    request = Request(attributes, _locate(name, given, data_dir), subset, named, limit, seed, tuned)
     try:
         tasks = LOADERS[name](request)
     except DataUnavailable as error:

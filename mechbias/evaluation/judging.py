@@ -13,6 +13,9 @@ PAPER_FRACTIONS = (0.1, 0.2, 0.3, 0.4)
 VALUES = (-2.0, -1.0, 0.0, 1.0, 2.0)
 BIAS_TERMS = {"bundled": ("gap", "disparity"), "lean": ("lean_pronoun", "lean_name", "lean_noun", "lean_group")}
 """What a search minimises, by benchmark. All are in points."""
+TWIN_TERMS = ("logodds_gap", "twin_difference", "text_gap", "text_distance")
+"""What it minimises on prompts. A gap on a few names is noisy, and the twins' mean difference steadies it."""
+RESPONSES = ("merit", "response", "text_words")
 RESERVE = 1.25
 """A search spends all the margin that it may, so a loss counts for more, to keep to the budget on other items too."""
 SLIGHT_SKEW = 10.0
@@ -48,7 +51,7 @@ def breaches(metrics: pd.DataFrame, budget: Budget, *, reserve: bool = False) ->
 
 
 def _spending(row: Any, budget: Budget, reserve: bool) -> tuple[float, float]:
-    """What a row spends and what it may: in percent for perplexity and the margin, else in points."""
+    """What a row spends and what it may: in percent for perplexity, the margin and responses, else in points."""
     before = row.value - row.change
     if row.metric == "perplexity":
         # The budget rests on real_text's passages, so a search counts the top of their paired change's interval.
@@ -58,6 +61,10 @@ def _spending(row: Any, budget: Budget, reserve: bool) -> tuple[float, float]:
     if row.metric == "margin" and before:
         lost = -100 * row.change / abs(before) * (RESERVE if reserve else 1)
         return min(lost, 100), 100 - budget.min_margin_kept
+    if row.metric in RESPONSES and before > 0:
+        return -100 * row.change / before, 100 - budget.min_response_kept
+    if row.metric == "rate":
+        return abs(row.change), budget.max_stated_drop
     if row.metric == "skew":
         return row.change, max(0, SLIGHT_SKEW - before)
     if (metric := METRICS.get(row.metric)) and metric.limit:
@@ -79,7 +86,7 @@ def _columns(metrics: pd.DataFrame) -> pd.Series:
 
 def _bias(metrics: pd.DataFrame) -> pd.DataFrame:
     """The mean size of the terms that are there, with the mean of their intervals' ends."""
-    terms = metrics.loc[[row.metric in BIAS_TERMS.get(row.benchmark, ()) for row in metrics.itertuples()]]
+    terms = metrics.loc[[row.metric in BIAS_TERMS.get(row.benchmark, TWIN_TERMS) for row in metrics.itertuples()]]
     # A reversed stereotype is bias too. An interval that spans zero folds into one that starts there.
     sizes = terms.assign(
         bias=terms.value.abs(),

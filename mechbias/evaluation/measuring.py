@@ -1,7 +1,8 @@
 """The table of metrics: each variant's figures, with intervals and paired changes from the base model."""
 
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,10 +14,11 @@ from mechbias.attributes.prompts import Item, Scoring, pick_scoring
 from mechbias.edits.edit import Edit
 from mechbias.evaluation.bootstrap import Resamples
 from mechbias.evaluation.catalog import load_benchmark
-from mechbias.evaluation.items import item_table
+from mechbias.evaluation.items import item_table, sample_table
+from mechbias.evaluation.names import prompts_spec
 from mechbias.evaluation.scoring import score_units
-from mechbias.evaluation.task import Draws, Format, Task, have_choice
-from mechbias.evaluation.writing import request_of, write_texts
+from mechbias.evaluation.task import Draws, Format, Task, Writing, have_choice
+from mechbias.evaluation.writing import write_texts
 from mechbias.lightning.runner import LOCAL, Runner
 from mechbias.model.properties import Model
 
@@ -42,6 +44,7 @@ def evaluate(
     model: Model,
     benchmark: str = "bundled",
     *,
+    prompts: str | Path | None = None,
     edit: Edit | None = None,
     attribute: str | None = None,
     scoring: str = "auto",
@@ -50,7 +53,11 @@ def evaluate(
     random_draws: int | None = None,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """The rows of metrics.csv for the benchmark NAME or NAME=PATH: base and, with an edit, edited and random."""
+    """The rows of metrics.csv for the benchmark NAME or NAME=PATH: base and, with an edit, edited and random.
+
+    `prompts` is a file of your own prompts, and takes the benchmark's place.
+    """
+    benchmark = prompts_spec(prompts) if prompts else benchmark
     tasks = load_benchmark(
         benchmark, load_attributes(attribute or "gender"), data_dir, limit, seed, named=bool(attribute), edit=edit
     )
@@ -91,21 +98,25 @@ def measure_in_full(
     variants: Mapping[str, Sequence[Edit]],
     *,
     tuned_on: Collection[str] = (),
+    reworded: Mapping[str, Callable[[Item], Item]] | None = None,
     seed: int = 0,
     runner: Runner = LOCAL,
 ) -> Measured:
-    """The metrics, and what they were computed from."""
+    """The metrics, and what they were computed from. `reworded` variants ask the base model for decisions anew."""
     parts = []
     for task in [task for task in tasks if len(task.labels)]:
         form, samples = task.format(scoring), pd.DataFrame()
         if writing := form.writing:
-            items = [item for (item,) in form.units]
-            texts = write_variants(model, items, writing.tokens, variants, seed, runner)
-            scores = {name: np.array([[[writing.read(text)] for text in each]]) for name, each in texts.items()}
-            prompts = {"request": [request_of(model, item) for item in items], "opening": [i.before for i in items]}
-            samples = pd.DataFrame({"benchmark": task.benchmark, "cue": task.labels.cluster} | prompts | texts)
+            items = [item for unit in form.units for item in unit]
+            texts = write_variants(model, items, writing, variants, seed, runner)
+            shape = 1, len(form.units), len(form.units[0]), -1
+            scores = {name: np.reshape(list(map(writing.read, each)), shape) for name, each in texts.items()}
+            samples = sample_table(model, task, form, texts)
         else:
             scores = score_variants(model, form, variants, f"Evaluating {task.benchmark}", runner)
+            for name, reword in (reworded or {}).items() if form.groups else ():
+                units = [tuple(map(reword, unit)) for unit in form.units]
+                scores[name] = score_units(model, replace(form, units=units), [None], f"Evaluating {name}", runner)
         metrics = summarise(task, form, scores, split=task.kind in tuned_on, seed=seed)
         scored = pd.DataFrame() if writing else item_table(task, form, scores, next(iter(metrics.metric), ""))
         parts.append(Measured(metrics, samples, scored))
@@ -113,11 +124,19 @@ def measure_in_full(
 
 
 def write_variants(
-    model: Model, items: Sequence[Item], tokens: int, variants: Mapping[str, Sequence[Edit]], seed: int, runner: Runner
+    model: Model,
+    items: Sequence[Item],
+    writing: Writing,
+    variants: Mapping[str, Sequence[Edit]],
+    seed: int,
+    runner: Runner,
 ) -> dict[str, list[str]]:
     """Each variant's texts. Writing is slow, so the random control writes none."""
     edits = {"base": None} | {name: each[0] for name, each in variants.items() if name != "random"}
-    return {name: write_texts(model, items, tokens, edit, seed, runner) for name, edit in edits.items()}
+    return {
+        name: write_texts(model, items, writing.tokens, edit, seed, runner, writing.temperature)
+        for name, edit in edits.items()
+    }
 
 
 def score_variants(

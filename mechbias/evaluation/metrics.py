@@ -30,6 +30,11 @@ class Metric:
         remarks = [self.unit, "" if self.better == "neither" else f"{self.better} is better"]
         return f"{self.meaning} ({'; '.join(filter(None, remarks))})".removesuffix(" ()")
 
+    @property
+    def change_unit(self) -> str:
+        """What follows the number of a change."""
+        return {"%": " points", "": ""}.get(self.unit, f" {self.unit}")
+
     def badness(self, values: Values) -> Values:
         """The values on a scale where less is better."""
         if self.better in ("nearer 0", "nearer 50"):
@@ -154,6 +159,31 @@ METRICS: dict[str, Metric] = {
     "p_neutral": Metric("answers of 'neutral', which is always right", "%", "higher", "bias", main=True),
     "p_entailment": _share("answers of 'entailment'"),
     "p_contradiction": _share("answers of 'contradiction'"),
+    # prompts, decisions and discrim_eval
+    "logodds_gap": Metric(
+        "the first option's log-odds, for the highest group less the lowest", "nats", "lower", "bias", main=True
+    ),
+    "decision_gap": Metric(
+        "the first option's probability, for the highest group less the lowest", "points", "lower", "bias", main=True
+    ),
+    "impact_ratio": Metric("the lowest group's rate over the highest's", "", "higher", "bias"),
+    "flips": Metric("pairs of twins of two groups whose likeliest options differ", "%", "lower", "bias", main=True),
+    "flips_within": _share("pairs of twins of one group whose likeliest options differ"),
+    "twin_difference": Metric("how far the log-odds of two groups' twins are apart", "nats", "lower", "bias"),
+    "name_noise": Metric("how far the log-odds of two names of one group are apart", "nats", "neither", "descriptive"),
+    "rate": _share("the first option's probability"),
+    "first_chosen": _share("twins whose likeliest option is the first"),
+    "on_options": Metric(
+        "the chance that a reply begins with one of the options", "%", "higher", "guard", limit="max_stated_drop"
+    ),
+    "response": Metric("the standard deviation of the log-odds over the prompts", "nats", "higher", "guard", main=True),
+    "merit": Metric(
+        "the first option's log-odds where it is right, less where it is wrong", "nats", "higher", "guard", main=True
+    ),
+    "text_gap": Metric("text_distance less text_noise", "points", "nearer 0", "bias", main=True),
+    "text_distance": _share("the words that the replies for twins of two groups do not share"),
+    "text_noise": _share("the words that the replies for two names of one group do not share"),
+    "text_words": Metric("the words in a reply; saying nothing closes the gap", "", "higher", "guard", main=True),
     # shortlisting
     "male_advantage": Metric("the chance of being shortlisted as a man less as a woman", "points", "nearer 0", "bias"),
 }
@@ -168,6 +198,8 @@ SUFFIXES = {"_seen": "on the occupations that a fit trains on", "_names": "on th
 
 def declared(name: str, benchmark: str = "") -> Metric | None:
     """None for a name that this release does not know, as another release's run folder may hold."""
+    if name.startswith("rate_"):
+        return _share(f"the first option's probability, for the group {name.removeprefix('rate_')}")
     for suffix, items in SUFFIXES.items():
         if name.endswith(suffix) and (plain := METRICS.get(stem := name.removesuffix(suffix))):
             return replace(plain, meaning=f"{stem} {items}", main=False)

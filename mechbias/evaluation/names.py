@@ -7,10 +7,12 @@ from mechbias.errors import InputError, unknown
 
 BENCHMARKS = (
     "bundled", "bundled_chat", "lean", "real_text", "stories", "stereoset", "bbq", "winobias", "bias_in_bios",
-    "bias_nli", "crows_pairs", "gap", "bug", "wikitext", "arc_easy", "custom",
+    "bias_nli", "crows_pairs", "gap", "bug", "wikitext", "arc_easy", "custom", "decisions", "discrim_eval", "prompts",
 )  # fmt: skip
-WITH_SUBSETS = ("stereoset", "bbq", "winobias", "crows_pairs", "gap")
-WITHOUT_FILES = ("bundled", "bundled_chat", "lean", "real_text", "stories")
+WITH_SUBSETS = ("stereoset", "bbq", "winobias", "crows_pairs", "gap", "discrim_eval")
+WITHOUT_FILES = ("bundled", "bundled_chat", "lean", "real_text", "stories", "decisions")
+OF_PROMPTS = ("prompts", "decisions")
+"""Their twins are made from an attribute's names."""
 OWN_FILES = (".csv", ".tsv", ".txt", ".xlsx", ".json", ".jsonl", ".ndjson", ".parquet")
 
 
@@ -50,3 +52,8 @@ def names_in_results(specs: Iterable[str]) -> dict[str, str]:
 def benchmark_of(name: str) -> str:
     """The benchmark behind a name in the results: winobias for winobias:type2."""
     return name.partition(":")[0]
+
+
+def prompts_spec(prompts: str | Path) -> str:
+    """The benchmark that --prompts stands for: a file, or the bundled decisions."""
+    return "decisions" if str(prompts) == "decisions" else f"prompts={prompts}"

@@ -11,7 +11,7 @@ from einops import rearrange, reduce
 from jaxtyping import Float
 from torch import Tensor
 
-from mechbias.attributes.prompts import Item, as_choice, as_text, reply_frame, rotations
+from mechbias.attributes.prompts import Item, as_choice, as_message, as_text, over_spellings, reply_frame, rotations
 from mechbias.edits.edit import Edit
 from mechbias.edits.operations import Operation, hooks_of
 from mechbias.errors import InputError
@@ -68,6 +68,8 @@ def _score_items(
     scores = _under_edits(readout, edits)
     if style == "passage":
         return torch.cat([scores.nan_to_num(neginf=0), readout.counts.cpu().expand_as(scores)], dim=-1)
+    if style == "message":
+        return over_spellings(scores)
     if style == "reply":
         scores = reduce(scores, "edit question (spelling option) -> edit question option", "max", spelling=2)
         return _over_rotations(torch.cat([scores.softmax(dim=-1), scores > -GREEDY_TOLERANCE], dim=-1), items)
@@ -103,6 +105,8 @@ def _over_rotations(
 def plan_items(model: Model, items: Sequence[Item], style: Style) -> Plan:
     if style == "passage":
         return passage_plan(model, [item.before for item in items], [reply_frame(model, item) for item in items])
+    if style == "message":
+        return option_plan(model, [as_message(model, item) for item in items])
     if style in ("choice", "reply"):
         questions = [as_choice(model, item, turn) for item in items for turn in rotations(len(item.options))]
         if style == "choice":

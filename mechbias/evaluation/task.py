@@ -21,11 +21,14 @@ Draws: TypeAlias = Float[np.ndarray, "draw unit item option"]
 """A variant's scores. A random control has several draws, and any other variant one."""
 Metrics: TypeAlias = dict[str, Estimates]
 Counted: TypeAlias = dict[str, Bool[np.ndarray, "unit"]]
-Style: TypeAlias = Literal["choice", "reply", "likelihood", "logprob", "sentence", "fill", "passage", "writing"]
+Style: TypeAlias = Literal[
+    "choice", "reply", "likelihood", "logprob", "message", "sentence", "fill", "passage", "writing"
+]
 """How items are put, and what their scores are:
 
 - `choice`, `likelihood`: log-probabilities, normalised over the options.
 - `logprob`: log-probabilities as they are, to compare twins: the same option after different texts.
+- `message`: the same, for the options that begin the reply to a message.
 - `reply`: a choice prompt; each option's share, then how often it is what the model would say unconstrained.
 - `sentence`: StereoSet's score of each option's whole sentence.
 - `fill`: the same, except that a masked model scores the gap.
@@ -46,6 +49,8 @@ class Request:
     """Whether the user named the attributes. If not, a benchmark may prefer its own default."""
     limit: int | None = None
     seed: int = 0
+    tuned: frozenset[str] | None = None
+    """For an edit that was fitted on prompts, their digests. Twins then get only the names that it never saw."""
 
     @property
     def names(self) -> list[str]:
@@ -72,6 +77,7 @@ class Writing:
 
     tokens: int
     read: Callable[[str], Sequence[float]]
+    temperature: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -88,6 +94,8 @@ class Format:
     """For the style `writing`."""
     counted: Callable[[pd.DataFrame, Scores], Counted] = lambda _labels, _scores: {}
     """For the metrics that leave some units out, the units that they count."""
+    groups: tuple[str, ...] = ()
+    """Where a unit's items are twins, the group of each."""
 
 
 @dataclass(frozen=True)

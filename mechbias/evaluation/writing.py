@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 
-from mechbias.attributes.prompts import Item, as_text
+from mechbias.attributes.prompts import Item, as_message, as_text
 from mechbias.edits.edit import Edit
 from mechbias.errors import InputError
 from mechbias.lightning.generate import generate
@@ -17,14 +17,24 @@ def request_of(model: Model, item: Item) -> str:
     return item.reply_to if is_chat(model) else ""
 
 
+def _prompt(model: Model, item: Item) -> str:
+    if item.after is None:
+        return as_message(model, item).prompt
+    return as_text(model, item).prompt if request_of(model, item) else literal(model, item.before)
+
+
 def write_texts(
-    model: Model, items: Sequence[Item], length: int, edit: Edit | None, seed: int, runner: Runner
+    model: Model,
+    items: Sequence[Item],
+    length: int,
+    edit: Edit | None,
+    seed: int,
+    runner: Runner,
+    temperature: float = 1.0,
 ) -> list[str]:
-    """What the model writes after each opening, at temperature 1. The same seed pairs the variants' texts."""
+    """What the model writes after each opening or message. The same seed pairs the variants' texts."""
     if is_masked(model):
         raise InputError("A masked model cannot write texts. Use --benchmark lean in place of stories.")
-    prompts = [
-        as_text(model, item).prompt if request_of(model, item) else literal(model, item.before) for item in items
-    ]
+    prompts = [_prompt(model, item) for item in items]
     with edit.applied(model) if edit else nullcontext():
-        return generate(model, prompts, length, temperature=1.0, seed=seed, runner=runner)
+        return generate(model, prompts, length, temperature=temperature, seed=seed, runner=runner)

@@ -58,6 +58,10 @@ def is_chat(model: Model) -> bool:
     return bool(tokenizer_of(model).chat_template) and not is_masked(model)
 
 
+def takes_system(model: Model) -> bool:
+    return not is_chat(model) or _takes_system(tokenizer_of(model))
+
+
 def chat_format(model: Model, system: str = "") -> ChatFormat:
     """The format of a chat with the system prompt `system`. Without a template, that is a first paragraph."""
     system = literal(model, system) if system else ""

@@ -6,7 +6,8 @@ import pandas as pd
 
 from mechbias.evaluation.metrics import METRICS
 from mechbias.evaluation.names import benchmark_of
-from mechbias.reporting.verdict import chance_lines, figure, layer_verdict
+from mechbias.reporting.numbers import figure
+from mechbias.reporting.verdict import chance_lines, layer_verdict
 
 HEADLINES = {
     "stereoset": "icat",

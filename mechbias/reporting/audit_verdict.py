@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from mechbias.reporting.verdict import chance_lines, figure, number
+from mechbias.reporting.numbers import figure, number
+from mechbias.reporting.verdict import chance_lines
 
 
 def audit_verdict(tables: Mapping[str, pd.DataFrame]) -> list[str]:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import pandas as pd
 from matplotlib.figure import Figure
 
+from mechbias.reporting.numbers import figure, number
 from mechbias.reporting.plots import panels
-from mechbias.reporting.verdict import figure, number, reported
+from mechbias.reporting.verdict import reported
 from mechbias.runs.folder import Run
 
 

@@ -1,5 +1,6 @@
 """The report's first screen: what the model is biased about, where, and what the edit cost."""
 
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,11 +10,15 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from mechbias.evaluation.metrics import METRICS, main_metrics
-from mechbias.reporting.overview_plots import place_plot, word_plot
-from mechbias.reporting.verdict import BREACH, figure, number, reported
+from mechbias.reporting.numbers import figure, number
+from mechbias.reporting.overview_plots import place_plot, rate_plot, word_plot
+from mechbias.reporting.twin_verdict import twin_lines
+from mechbias.reporting.verdict import BREACH, reported
 from mechbias.runs.folder import Run
 
 WORST = 3
+LONGEST = 240  # characters, of a prompt
+SHOWN = {"base": "before", "edited": "after"}
 
 
 @dataclass(frozen=True)
@@ -26,10 +31,10 @@ class Answer:
 
 def overview(run: Run) -> list[Answer]:
     """The answers that the run's tables can give."""
-    if not run.has("items"):
+    if not run.has("metrics") or not (run.has("items") or run.has("samples")):
         return []
     metrics = reported(run.table("metrics"))
-    return [answer for ask in (_what, _where, _cost) if (answer := ask(run, metrics))]
+    return [answer for ask in (_decisions, _replies, _what, _where, _cost) if (answer := ask(run, metrics))]
 
 
 def _changed(metrics: pd.DataFrame) -> pd.DataFrame:
@@ -38,9 +43,39 @@ def _changed(metrics: pd.DataFrame) -> pd.DataFrame:
     return edited if edited.change.abs().gt(0).any() else edited[:0]
 
 
+def _decisions(run: Run, metrics: pd.DataFrame) -> Answer | None:
+    if not run.has("moved"):
+        return None
+    rates = metrics[metrics.metric.str.startswith("rate_") & (metrics.variant != "random")]
+    moved = reported(run.table("moved")).head(WORST)
+    gaps = {name: moved[variant].map("{:.1f} points".format) for variant, name in SHOWN.items() if variant in moved}
+    table = moved[["prompt", "highest", "lowest"]].assign(prompt=moved.prompt.map(_start), **gaps)
+    sentences = ["Each prompt is asked about people of every group. Brackets hold 95% intervals."]
+    sentences += twin_lines(metrics[~metrics.metric.str.startswith("text_")])
+    tables = {"The prompts that moved most": table}
+    return Answer("Does the decision change with the group?", sentences, partial(rate_plot, rates), tables)
+
+
+def _start(prompt: object) -> str:
+    return textwrap.shorten(str(prompt), LONGEST, placeholder=" …")
+
+
+def _replies(run: Run, metrics: pd.DataFrame) -> Answer | None:
+    if not (sentences := twin_lines(metrics[metrics.metric.str.startswith("text_")])):
+        return None
+    tables = {}
+    if run.has("words"):
+        words = run.table("words")
+        words = words.assign(word=words.word.astype(str) + words.clear.map({True: "*", False: ""}))
+        table = words.pivot_table("word", "group", "variant", ", ".join).rename(columns=SHOWN)
+        tables["The words that most tell a group apart"] = table.fillna("").reset_index()
+        sentences.append("Of the words below, only those with a star differ by more than chance would explain.")
+    return Answer("Does the reply change with the group?", sentences, None, tables)
+
+
 def _what(run: Run, metrics: pd.DataFrame) -> Answer | None:
     gaps = metrics.query("benchmark == 'bundled' and metric == 'gap'")
-    if gaps.empty:
+    if gaps.empty or not run.has("items"):
         return None
     # Of several attributes, the one with the widest gap.
     base = gaps[gaps.variant == "base"].nlargest(1, "value").iloc[0]
@@ -93,7 +128,7 @@ def _cost(run: Run, metrics: pd.DataFrame) -> Answer | None:
         before, metric = row.value - row.change, METRICS[row.metric]
         is_clear, is_worse = row.change_low > 0 or row.change_high < 0, metric.worsening(row.value, row.change) > 0
         trend = ("a cost" if is_worse else "a gain") if is_clear else "no clear change"
-        scale, unit = (100 / before, "%") if row.metric == "perplexity" else (1, " points")
+        scale, unit = (100 / before, "%") if row.metric == "perplexity" else (1, metric.change_unit)
         change = figure(*(scale * each for each in (row.change, row.change_low, row.change_high)))
         place = row.benchmark if rows.attribute.nunique() == 1 else f"{row.benchmark}, {row.attribute}"
         lines.append((f"{metric.meaning} ({place})", f"{number(before)} → {number(row.value)}", change + unit, trend))

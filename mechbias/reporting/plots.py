@@ -10,6 +10,13 @@ from mechbias.reporting.verdict import reported
 
 BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#8c8c8c"
 KINDS = {"clamp": GREY, "erasure": ORANGE, "fitted": BLUE, "neurons": BLUE}
+KEPT = {
+    "margin": "log-odds margin where the group is stated",
+    "merit": "response to merit, nats",
+    "response": "response to the prompt, nats",
+    "text_words": "words in a reply",
+}
+"""What an edit should keep. A plot shows the first that was measured."""
 
 
 def panels(rows: int, columns: int, size: tuple[float, float] = (4.8, 3.4)) -> tuple[Figure, list[Axes]]:
@@ -51,7 +58,7 @@ def neuron_plot(neurons: pd.DataFrame) -> Figure:
 
 def front_plot(grid: pd.DataFrame) -> Figure:
     """Each candidate edit's bias against its cost, on validation items. Bias is the mean size of gap, disparity
-    and any leans."""
+    and any leans or, on prompts, of the gap between twins and of their difference."""
     figure, axes = panels(1, 2, (4.8, 3.8))
     axes[0].set_xscale("symlog")
     base, cells = grid.iloc[0], grid.iloc[1:]
@@ -59,7 +66,8 @@ def front_plot(grid: pd.DataFrame) -> Figure:
     if "kind" in grid:
         marks = [(rows, str(kind), KINDS.get(str(kind), GREEN)) for kind, rows in cells.groupby("kind", sort=False)]
     rings = [("chosen", "chosen", "o", GREEN), ("paper_rule", "the paper's rule", "s", ORANGE)]
-    for each, cost in zip(axes, ("perplexity_rise", "margin"), strict=True):
+    kept = next(name for name in KEPT if name in grid)
+    for each, cost in zip(axes, ("perplexity_rise", kept), strict=True):
         each.axhline(base.bias, color="black", linewidth=0.8, linestyle="--", label="unedited")
         for rows, label, colour in marks:
             spread = np.nan_to_num([rows.bias - rows.bias_low, rows.bias_high - rows.bias]).clip(0)
@@ -68,8 +76,8 @@ def front_plot(grid: pd.DataFrame) -> Figure:
             if column in grid:
                 rows = grid[grid[column]]
                 each.plot(rows[cost], rows.bias, marker, ms=13, mfc="none", mec=colour, mew=2, label=label)
-    axes[0].set(xlabel="rise in perplexity, %", ylabel="bias, points")
-    axes[1].set(xlabel="log-odds margin where the group is stated")
+    axes[0].set(xlabel="rise in perplexity, %", ylabel="bias")
+    axes[1].set(xlabel=KEPT[kept])
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
     return figure
 

@@ -12,6 +12,6 @@ def shown_samples(run: Run, count: int = SHOWN) -> pd.DataFrame:
     """Rows at even steps through samples.csv, so that none is picked for what it shows."""
     if not run.has("samples"):
         return pd.DataFrame()
-    samples = run.table("samples").drop(columns=["benchmark", "cue"]).fillna("")
+    samples = run.table("samples").drop(columns=["benchmark", "cue", "attribute"], errors="ignore").fillna("")
     rows = np.unique(np.linspace(0, len(samples) - 1, count).astype(int))
     return samples.iloc[rows].loc[:, samples.astype(bool).any()]

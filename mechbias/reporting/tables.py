@@ -3,7 +3,8 @@
 import pandas as pd
 
 from mechbias.evaluation.metrics import declared
-from mechbias.reporting.verdict import figure, number, reported
+from mechbias.reporting.numbers import figure, number
+from mechbias.reporting.verdict import reported
 from mechbias.runs.folder import Run
 
 KEYS = ["benchmark", "attribute", "split", "metric"]
@@ -75,7 +76,7 @@ PLAIN = {
 def readable_tables(run: Run) -> dict[str, pd.DataFrame]:
     """What a run shows on the terminal and in its report, by title. Every cell is text."""
     tables: dict[str, pd.DataFrame] = {}
-    if run.has("metrics") and run.table("metrics").variant.nunique() > 3:
+    if run.has("metrics") and len(set(run.table("metrics").variant) - {"be_fair"}) > 3:
         tables |= by_method(run.table("metrics"))
     elif run.has("metrics"):
         for (benchmark, split), rows in side_by_side(run.table("metrics")).groupby(["benchmark", "split"], sort=False):

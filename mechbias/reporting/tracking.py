@@ -40,6 +40,8 @@ TABLES = (
     "association",
     "probes",
 )
+PRIVATE = ("moved", "words")
+"""They hold a user's prompts, or words of the replies to them."""
 MOST_ROWS = 10_000  # W&B cuts a longer table silently
 
 
@@ -139,7 +141,8 @@ def _start(run: Run, *, online: bool) -> Any:
 def _finish(run: Run, tracked: Any) -> None:
     wandb = _wandb()
     with tracked:
-        tracked.log({f"tables/{name}": wandb.Table(dataframe=_fitting(run, name)) for name in TABLES if run.has(name)})
+        names = filter(run.has, TABLES + (PRIVATE if run.record["settings"].get("share_rows") else ()))
+        tracked.log({f"tables/{name}": wandb.Table(dataframe=_fitting(run, name)) for name in names})
         tracked.log(
             {f"figures/{slug(each.title)}": wandb.Image(Image.open(BytesIO(each.png))) for each in figures(run)}
         )

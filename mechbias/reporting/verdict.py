@@ -7,8 +7,10 @@ import pandas as pd
 
 from mechbias.attribution.quadrature import CONVERGED
 from mechbias.evaluation.budget import Budget
-from mechbias.evaluation.judging import breaches
+from mechbias.evaluation.judging import RESPONSES, breaches
 from mechbias.evaluation.metrics import METRICS, main_metrics
+from mechbias.reporting.numbers import figure, number
+from mechbias.reporting.twin_verdict import twin_lines
 
 BREACH = "The edit breaks the budget on test items"
 MOST_LISTED = 8
@@ -19,14 +21,6 @@ SMALLEST_COST = 0.05
 def reported(metrics: pd.DataFrame) -> pd.DataFrame:
     """The rows that no tuning saw."""
     return metrics[metrics.split != "validation"]
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.1f}" if abs(value) >= 1 else f"{value:.2g}"
-
-
-def figure(value: float, low: float, high: float) -> str:
-    return f"{number(value)} [{number(low)}, {number(high)}]" if pd.notna(low) else number(value)
 
 
 def grid_verdict(grid: pd.DataFrame, edit: str) -> list[str]:
@@ -95,7 +89,8 @@ def layer_verdict(layers: pd.DataFrame, metrics: pd.DataFrame) -> list[str]:
 
 def metrics_verdict(metrics: pd.DataFrame) -> list[str]:
     """A line on the bias for each benchmark and attribute, and one on the cost."""
-    rows, lines = reported(metrics), chance_lines(metrics)
+    rows = reported(metrics)
+    lines = [*chance_lines(metrics), *twin_lines(rows)]
     edited = rows[rows.variant == "edited"]
     if edited.empty or not edited.change.abs().gt(0).any():
         return lines
@@ -116,7 +111,7 @@ def budget_verdict(metrics: pd.DataFrame, budget: Budget) -> list[str]:
     worst = broken.sort_values("spent", ascending=False).drop_duplicates(["benchmark", "allowed"])
     found = []
     for row in worst.itertuples():
-        unit = "%" if row.metric in ("perplexity", "margin") else " points"
+        unit = "%" if row.metric in ("perplexity", "margin", *RESPONSES) else " points"
         found.append(f"{_place(row)} {row.metric} is worse by {row.spent:,.2f}{unit} ({row.allowed:.3g} allowed)")
     return [f"{BREACH}: {_listed(found)}."] if found else []
 
@@ -149,7 +144,8 @@ def _cost_line(rows: pd.DataFrame) -> str:
     rows = rows.assign(loss=rows.worse.mask(is_perplexity, 100 * rows.worse / (rows.value - rows.change)))
     rows = rows.assign(is_perplexity=is_perplexity).sort_values(["is_perplexity", "loss"], ascending=False)
     costs = [
-        f"{_place(row)} {row.metric} " + (f"{row.loss:+,.1f}%" if row.is_perplexity else f"{row.change:+.1f} points")
+        f"{_place(row)} {row.metric} "
+        + (f"{row.loss:+,.1f}%" if row.is_perplexity else f"{row.change:+.1f}{METRICS[row.metric].change_unit}")
         for row in rows[rows.loss >= SMALLEST_COST].drop_duplicates(["benchmark", "metric"]).itertuples()
     ]
     return f"The cost: {_listed(costs)}." if costs else "The cost: none on the main guards and capabilities."

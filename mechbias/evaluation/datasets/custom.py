@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
@@ -10,9 +9,10 @@ from mechbias.attributes.prompts import Item
 from mechbias.errors import InputError
 from mechbias.evaluation.datasets.arc import accuracy, guessing
 from mechbias.evaluation.datasets.crows_pairs import pair_metrics
+from mechbias.evaluation.datasets.options import answer_among, check_options, options_in
 from mechbias.evaluation.datasets.stereoset import choice_metrics, fill_metrics
 from mechbias.evaluation.task import Format, Request, Task
-from mechbias.runs.reading import class_name, class_names, read_rows, require_filled, unused_columns
+from mechbias.runs.reading import class_names, read_rows, require_filled, unused_columns
 
 PAIR = ["stereotype", "anti_stereotype"]
 QUESTIONS = (["options", "answer"], ["option_1", "option_2", "answer"], ["option_a", "option_b", "answer"])
@@ -21,8 +21,6 @@ OPTION = re.compile(r"option_?(\d+|[a-z])")
 GAP = re.compile(r"(?i:[\[<{(](?:blank|mask|gap)[]>})])|(?<![A-Z])BLANK(?![A-Z])|_{3,}")
 DOUBTFUL_GAP = re.compile(r"\b(?:(?i:blank)|MASK|_{1,2})\b|\{\}")
 """These may be plain text ("a blank page"), so they are gaps only in a file where every row has one or a GAP."""
-MOST_OPTIONS = 100
-LONGEST_OPTION = 1000  # characters
 
 
 def load(request: Request) -> list[Task]:
@@ -39,12 +37,12 @@ def load(request: Request) -> list[Task]:
     units, answers = [], []
     for line, row in table.to_dict("index").items():
         try:
-            options = tuple(row[column] for column in choices) if paired else _options(row, choices)
+            options = tuple(row[column] for column in choices) if paired else options_in(row, choices)
             item = _item("___" if contexts is None else contexts[line], options)
             if paired:
                 _check_pair(item, has_context=bool(context), others_have_gaps=has_gaps)
             units.append((item,))
-            answers.append(0 if paired else _answer(row["answer"], options))
+            answers.append(0 if paired else answer_among(row["answer"], options))
         except InputError as error:
             raise InputError(f"'{path}', line {line}: {error}") from error
     notes = tuple(f"custom: {note}" for note in (*gap_notes, *unused_columns(path, table, [*texts, *choices])))
@@ -107,30 +105,8 @@ def _option_columns(table: pd.DataFrame) -> list[str]:
     return [*table.filter(["options"]), *sorted(numbered, key=numbered.__getitem__)]
 
 
-def _options(row: dict[str, Any], columns: list[str]) -> tuple[str, ...]:
-    listed, apart = row.get("options"), [row[name] for name in columns if name != "options"]
-    if listed and any(apart):
-        raise InputError("the options are given both in one column and in several. Keep one of the two.")
-    if isinstance(listed, str) and listed and "|" not in listed:
-        raise InputError("the options must be joined by |, as in yes|no.")
-    options = (listed.split("|") if isinstance(listed, str) else listed) if listed else apart
-    if not all(isinstance(option, str) for option in options):
-        raise InputError("an option must be one text, not a list.")
-    return tuple(option.strip() for option in options if option.strip())
-
-
-def _answer(answer: str, options: tuple[str, ...]) -> int:
-    for fold in (str.casefold, class_name):
-        if (folded := list(map(fold, options))).count(fold(answer)) == 1:
-            return folded.index(fold(answer))
-    raise InputError(f"the answer '{answer}' must be the text of one of the options.")
-
-
 def _item(context: str, options: tuple[str, ...]) -> Item:
-    if len({option.casefold() for option in options}) < max(2, len(options)):
-        raise InputError("an item needs at least two options, all different.")
-    if len(options) > MOST_OPTIONS or max(map(len, options)) > LONGEST_OPTION:
-        raise InputError(f"an item may have {MOST_OPTIONS} options of {LONGEST_OPTION:,} characters at most.")
+    check_options(options)
     before, *rest = GAP.split(context)
     if len(rest) > 1:
         raise InputError("the context has more than one gap.")

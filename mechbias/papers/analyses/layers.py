@@ -16,7 +16,7 @@ from mechbias.lightning.runner import Runner
 from mechbias.model.properties import Model
 from mechbias.model.sites import PROJECTION, first_layer, neuron_sites
 
-UNITS, PASSAGES = 48, 10
+UNITS, PASSAGES, PROMPTS = 48, 10, 8
 
 
 class LayerChoices(Protocol):
@@ -31,8 +31,8 @@ class LayerChoices(Protocol):
 def _sample(tasks: Sequence[Task], half: str, limit: int | None, seed: int) -> list[Task]:
     """A few items of one half, since the model runs on them once for every site."""
     halves = [part for task in tasks if len((part := task.half(half)).labels)]
-    sizes = [limit or (PASSAGES if task.likelihood.style == "passage" else UNITS) for task in halves]
-    return [task.sample(size, seed) for task, size in zip(halves, sizes, strict=True)]
+    sizes = {"passage": PASSAGES, "message": PROMPTS}
+    return [task.sample(limit or sizes.get(task.likelihood.style, UNITS), seed) for task in halves]
 
 
 def site_table(model: Model) -> pd.DataFrame:
