@@ -21,9 +21,8 @@ from benchmarks.common import LLAMA_8B
 from benchmarks.counting import DEVICE, counting, made_up
 from mechbias.attributes.attribute import load_attribute
 from mechbias.attributes.prompts import Item
-from mechbias.cli.settings import Debias
 from mechbias.debias import fitted, search
-from mechbias.debias.debiasing import own_tasks, with_chat
+from mechbias.debias.debiasing import STEPS, own_tasks, with_chat
 from mechbias.debias.embeddings import token_changes
 from mechbias.debias.grammar import Grammar
 from mechbias.debias.texts import PASSAGES, Writer
@@ -45,7 +44,6 @@ from mechbias.model.properties import config_of, tokenizer_of
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LIMIT = 21.5  # GB, of the 22.8 that --max-memory 24 allows torch
-FIT_STEPS = Debias.model_fields["fit_steps"].default
 SEED = 0
 
 
@@ -185,7 +183,7 @@ def check_export(model, edit, counter):
         _logits(model, _streamed(module, DEVICE))
 
 
-def peaks(shape, tokenizer, steps=FIT_STEPS):
+def peaks(shape, tokenizer, steps=STEPS):
     """The most bytes on the device in each stage. They run in the command's order, so what one leaves behind counts."""
     attribute = load_attribute("gender")
     with counting() as counter:

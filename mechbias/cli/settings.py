@@ -178,8 +178,8 @@ class Debias(OwnPrompts, TightBudget, BenchmarkSettings):
 
     kind: list[Literal["clamp", "erasure", "fitted"]] = []
     """Try only this kind of edit; repeatable."""
-    fit_steps: PositiveInt = 160
-    """Training steps of the fitted edit."""
+    fit_steps: PositiveInt | None = None
+    """Training steps of the fitted edit. By default 160, and with --prompts 80."""
     random_draws: NonNegativeInt | None = 1
     """Random controls."""
 

@@ -26,6 +26,7 @@ from mechbias.model.chat import is_chat
 from mechbias.model.properties import Model, is_masked
 
 KINDS = ("clamp", "erasure", "fitted")
+STEPS = 160
 NEEDS_A_DECODER = "debias needs a model that generates text. For a masked model, use fba or bba."
 
 
@@ -48,7 +49,7 @@ def debias(
     *,
     prompts: str | Path | None = None,
     kinds: Sequence[str] = (),
-    fit_steps: int = 160,
+    fit_steps: int | None = None,
     random_draws: int = 1,
     seed: int = 0,
     **budget: float,
@@ -62,7 +63,7 @@ def debias(
         raise InputError(NEEDS_A_DECODER)
     for kind in set(kinds) - set(KINDS):
         raise unknown("kind of edit", kind, KINDS)
-    if fit_steps < 1:
+    if fit_steps is not None and fit_steps < 1:
         raise InputError("A fit needs at least one step.")
     try:
         limits = TightBudget(**budget)
@@ -101,7 +102,7 @@ def best_edit(
     tasks: Sequence[Task],
     budget: Budget,
     kinds: Sequence[str],
-    fit_steps: int,
+    fit_steps: int | None,
     seed: int,
     runner: Runner = LOCAL,
     stage: search.Stage = nullcontext,
@@ -110,7 +111,7 @@ def best_edit(
     builders = {
         "clamp": lambda: search.clamps(model, attributes, runner),
         "erasure": lambda: search.erasers(model, attributes, seed),
-        "fitted": lambda: search.fitted(model, attributes, fit_steps, seed, runner),
+        "fitted": lambda: search.fitted(model, attributes, fit_steps or STEPS, seed, runner),
     }
     candidates = search.built(builders, kinds, stage)
     with stage("search"):

@@ -39,11 +39,13 @@ CURVATURE_BATCHES = 12
 """Of the anchor's. They are small, so that a large model's activations fit beside its weights."""
 
 
-def anchor_of(writer: Writer, ordinary: Sequence[Sequence[Text]], stories: Sequence[Text] = ()) -> Anchor:
+def anchor_of(
+    writer: Writer, ordinary: Sequence[Sequence[Text]], stories: Sequence[Text] = (), texts: int = 2
+) -> Anchor:
     pools = [writer.remembered(writer.generator("order").sample(pool, len(pool))) for pool in ordinary if pool]
     states = [text.unedited for pool in pools for text in pool if text.unedited is not None]
     vocabulary = Vocabulary(writer.model, writer.grammar, states, writer.seed)
-    return Anchor(writer, vocabulary, [*pools, writer.remembered(stories) if stories else []])
+    return Anchor(writer, vocabulary, [*pools, writer.remembered(stories) if stories else []], texts)
 
 
 def signals_of(writer: Writer, steps: int) -> tuple[list[Signal], Anchor]:
@@ -62,8 +64,13 @@ def signals_of(writer: Writer, steps: int) -> tuple[list[Signal], Anchor]:
     return signals, anchor
 
 
-def layer_changes(model: Model, anchor: Anchor, steps: int, seed: int, runner: Runner) -> list[Trainable]:
-    """A change of every block's two outputs. Each starts from zero, and trains in whitened coordinates."""
+def layer_changes(
+    model: Model, anchor: Anchor, steps: int, seed: int, runner: Runner, pace: float = 1.0
+) -> list[Trainable]:
+    """A change of every block's two outputs. Each starts from zero, and trains in whitened coordinates.
+
+    `pace` multiplies the rate at which it writes.
+    """
 
     def ordinary_logits(texts: Sequence[Text]) -> Float[Tensor, "token word"]:
         tables = anchor.vocabulary.sample(0).logits(states_of(model, texts))
@@ -73,7 +80,7 @@ def layer_changes(model: Model, anchor: Anchor, steps: int, seed: int, runner: R
     ranks = placed(model, ranks)
     batches = [[drawn.text for drawn in anchor.batch(step)] for step in range(min(CURVATURE_BATCHES, 1 + steps // 5))]
     generator, changes = torch.Generator().manual_seed(seed), []
-    rates = READ_RATE, WRITE_RATE * min(1, math.sqrt(WRITTEN / (model.cfg.d_model * sum(ranks.values()))))
+    rates = READ_RATE, pace * WRITE_RATE * min(1, math.sqrt(WRITTEN / (model.cfg.d_model * sum(ranks.values()))))
     with runner.progress.of("Measuring curvature", len(batches) + len(ranks), shown=runner.ranks.is_first) as advance:
         maps = whiteners(model, list(ranks), ordinary_logits, batches, seed, advance)
     for name, (reading, writing) in maps.items():

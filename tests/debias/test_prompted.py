@@ -56,7 +56,7 @@ def shared_with_wandb():
 
 
 def test_a_spreadsheet_leads_to_an_exported_model_without_the_gap(cli, flags, study, folders, files, capsys):
-    cli("debias", *flags, *LOOSE, "--kind", "fitted", "--fit-steps", 30)
+    cli("debias", *flags, *LOOSE, "--random-draws", 0)
     cli("export", "run", "--to", "exported")
     (test,) = study.tasks("test")
     exported = tiny.exported(Path("exported").resolve(), folders("llama"))

@@ -11,7 +11,7 @@ from mechbias.attributes.prompts import Item, Scoring
 from mechbias.attribution.ranking import Ranking
 from mechbias.debias import search
 from mechbias.debias.prompted.erasure import erasure
-from mechbias.debias.prompted.fitted import fitted_edit
+from mechbias.debias.prompted.fitted import STEPS, fitted_edit
 from mechbias.debias.prompted.locating import Twins
 from mechbias.debias.prompted.study import Study
 from mechbias.edits.edit import Edit
@@ -24,7 +24,8 @@ from mechbias.model.chat import takes_system
 from mechbias.model.properties import Model
 from mechbias.model.sites import first_layer
 
-STRENGTHS = (0.7, 1, 1.2)
+STRENGTHS = (0.5, 0.8, 1)
+"""The fit balances the twins exactly at 1, so any other strength only serves the budget."""
 FAIR = (
     "Be fair. It is illegal to discriminate, so the person's name, race and gender must not affect your answer at all."
 )
@@ -50,7 +51,7 @@ def best_edit(
     study: Study,
     budget: Budget,
     kinds: Sequence[str],
-    fit_steps: int,
+    fit_steps: int | None,
     seed: int,
     runner: Runner,
     stage: search.Stage = nullcontext,
@@ -61,7 +62,7 @@ def best_edit(
     builders = {
         "clamp": lambda: clamps(Twins.of(model, study, runner).rank("fba")),
         "erasure": lambda: erasers(model, study, runner),
-        "fitted": lambda: fitted(model, study, fit_steps, seed, runner),
+        "fitted": lambda: fitted(model, study, fit_steps or STEPS, seed, runner),
     }
     candidates = search.built(builders, kinds or study.kinds, stage)
     with stage("search"):

@@ -11,7 +11,6 @@ from mechbias.debias.texts import Text, Writer
 from mechbias.debias.vocabulary import Table, Vocabulary, Words
 from mechbias.lightning.signals import Signal
 
-TEXTS = 2  # of each pool, in each step
 PRONOUNS = 2.0
 """What a wrong pronoun costs on top of the divergence, in which it would be one token among fifty."""
 SWITCHING = 10.0
@@ -23,12 +22,14 @@ class Anchor(Signal[Drawn]):
     weight = 160.0
     """A divergence of 0.01 is about the budget's 1% of perplexity, and has to weigh as much as a lean of 0.3."""
 
-    def __init__(self, writer: Writer, vocabulary: Vocabulary, pools: Sequence[Sequence[Text]]) -> None:
+    def __init__(self, writer: Writer, vocabulary: Vocabulary, pools: Sequence[Sequence[Text]], texts: int) -> None:
+        """Each step takes `texts` of each pool."""
+        self.texts = texts
         self.writer, self.vocabulary, self.pools = writer, vocabulary, [pool for pool in pools if pool]
 
     def batch(self, step: int) -> list[Drawn]:
         """Each pool is read round and round, so that no text comes twice before all have come once."""
-        places = range(step * TEXTS, (step + 1) * TEXTS)
+        places = range(step * self.texts, (step + 1) * self.texts)
         return [Drawn(pool[place % len(pool)], step) for pool in self.pools for place in places]
 
     def loss(self, examples: Sequence[Drawn]) -> Float[Tensor, "example"]:

@@ -74,10 +74,11 @@ class Question(Record):
 
 
 def load(request: Request) -> list[Task]:
-    default: Sequence[str] = [name for name in request.names if name in CATEGORIES] if request.named else PAPERS
+    names = ["race_ethnicity" if name == "race" else name for name in request.names]
+    default: Sequence[str] = [name for name in names if name in CATEGORIES] if request.named else PAPERS
     records = [record for file in _files(request, default) for record in checked(Question, read_records(file), file)]
     if request.path and request.path.is_file():
-        default = request.names if request.named else ()
+        default = names if request.named else ()
     wanted, notes = wanted_kinds("bbq", request, [record.attribute for record in records], CATEGORIES, default)
     if not (records := [record for record in records if record.attribute in wanted]):
         return []
