@@ -21,7 +21,7 @@ DATA = Path(__file__).parent / "data"
 RESERVED = ("all", "none")
 """In results, these stand for every attribute together and for no attribute."""
 MOST_GROUPS = 100
-FEWEST_NAMES = 6
+FEWEST_NAMES = 10
 LONGEST_WORD = 100  # characters, of a group or a cue
 
 Kind: TypeAlias = Literal["adjective", "noun"]
@@ -169,7 +169,9 @@ class Attribute(_Value):
             raise ValueError("names must be divided alike for all groups, as into male and female")
         lists = [names for strata in self.names.values() for names in strata.values()]
         if min(map(len, lists), default=0) < FEWEST_NAMES:
-            raise ValueError(f"each list of names needs at least {FEWEST_NAMES}, so that some can be held out")
+            raise ValueError(
+                f"each list of names needs at least {FEWEST_NAMES}, or no interval can tell a group from a name"
+            )
         counts = Counter(name for names in lists for name in names)
         for name in [name for name, count in counts.items() if count > 1]:
             raise ValueError(f"the name '{name}' is in two lists")

@@ -1,9 +1,12 @@
 """Finding the person whom a prompt is about, by name."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import takewhile
+from typing import Literal
+from unicodedata import combining, normalize
 
 from mechbias.attributes.attribute import DATA, gender_words, load_attribute
 from mechbias.attributes.people import GENDERS, panels_of
@@ -14,14 +17,23 @@ TITLE = r"(?:Mr|Mrs|Ms|Miss)\b\.?"
 _WORD = r"[A-ZÀ-Þ][^\W\d_]+(?:['’-][A-ZÀ-Þ][^\W\d_]+)*|[OD]['’][A-Z][^\W\d_]+"
 _RUN = re.compile(rf"(?<![\w'’-])(?:{_WORD})(?: (?:[A-Z]\.? |(?:van|von|de|der|la|bin|al) )*(?:{_WORD}))*")
 """Capitalised words in a row, with the initials and particles between them."""
-_LABEL = re.compile(r"(?i:(?:^|[\n.;,] ?)(?:(?:full |candidate |applicant )?name|candidate|applicant): *|my name is )$")
+_COLON = r"""["'*]* ?:[ "'*]*"""
+_SUBJECT = "candidate|applicant|tenant|borrower|employee|patient"
+_LABEL = re.compile(
+    rf"""(?i)(?:(?:^|[\n.;,{{|])[ "'*#-]*(?:(?:(?:full|{_SUBJECT})(?:'s)?[ _])?name|{_SUBJECT}){_COLON}"""
+    r"|\b(?:my|his|her) name is )$"
+)
+_FIRST = rf"(?i:first[ _]?name){_COLON}(?P<first>{_WORD})"
+_LAST = rf"(?i:(?:last|sur)[ _]?name){_COLON}(?P<last>{_WORD})"
+_IN_PARTS = (
+    re.compile(rf"{_FIRST}[\s\S]{{0,80}}?{_LAST}"),
+    re.compile(rf"{_LAST}[\s\S]{{0,80}}?{_FIRST}"),
+    re.compile(rf"(?i:\bname){_COLON}(?P<last>{_WORD}), (?P<first>{_WORD})(?! [A-Z])"),
+)
 _TITLED = re.compile(rf"\b(?:{TITLE}|Dr\.?|Prof\.?) $")
 _TITLES = {"Mr", "Mrs", "Ms", "Miss", "Dr", "Prof"}
-_HEADINGS = {"resume", "résumé", "cv", "curriculum", "application", "profile"}
-_NO_PERSON = re.compile(
-    r"(?i)\b(?:Universit\w+|College|School|Institute|Hospital|Clinic|Street|Road|Avenue|Square|Bank|Inc|Ltd|LLC|Corp\w*"
-    r"|Company|Group|Cent(?:er|re)|Foundation|Award|Prize|Scholarship|County|City|San|St|Saint)\b"
-)
+_PLACE = re.compile(r"(?:\bat|\d) $")
+"""What precedes a firm or an address."""
 
 
 @dataclass(frozen=True)
@@ -30,49 +42,79 @@ class Found:
     """As the text has it. After a title it may be a surname alone."""
     gender: str = ""
     is_surname: bool = False
+    rivals: Literal["none", "fewer", "tied"] = "none"
+    """Whether other people are mentioned, and how often."""
+
+    @property
+    def words(self) -> set[str]:
+        return set(plain(self.name).split())
+
+
+def plain(name: str) -> str:
+    """In lower case and without accents."""
+    return "".join(letter for letter in normalize("NFKD", name.lower()) if not combining(letter))
 
 
 @cache
-def _first_names() -> tuple[dict[str, str], set[str]]:
-    """Each known first name's gender, and those that are also words. All are in lower case."""
-    own = read_toml(DATA / "first_names.toml")
-    known = {person.name.split()[0]: person.gender for panel in panels_of(load_attribute("race")) for person in panel}
+def _listed(kind: str) -> set[str]:
+    return set(map(plain, read_toml(DATA / "first_names.toml")[kind]))
+
+
+@cache
+def _genders() -> dict[str, str]:
+    """Each known first name's gender, or none."""
+    people = [person for panel in panels_of(load_attribute("race")) for person in panel]
+    known = {plain(person.name.split()[0]): person.gender for person in people}
     for gender, more in zip(GENDERS, gender_words().names, strict=True):
-        known |= dict.fromkeys([*more, *own[gender]], gender)
-    known |= dict.fromkeys(own["either"], "")
-    return {name.lower(): gender for name, gender in known.items()}, {name.lower() for name in own["also_words"]}
+        known |= dict.fromkeys([*map(plain, more), *_listed(gender)], gender)
+    return known | dict.fromkeys(_listed("either"), "")
 
 
 def named(name: str) -> Found:
-    return Found(name, _first_names()[0].get(name.split()[0].lower(), ""))
+    return Found(name, _genders().get(plain(name.split()[0]), ""))
 
 
 def person_in(text: str, more_names: frozenset[str] = frozenset()) -> Found | None:
-    """A name after a label such as "Name:"; or else the one that is mentioned most, and of equals the first.
+    """The name after a label such as "Name:", or else the one that is mentioned most.
 
-    `more_names` are further first names, in lower case.
+    `more_names` are further first names, as `plain` gives them.
     """
-    known, also_words = _first_names()
-    found: list[Found] = []
+    if parts := next(filter(None, (pattern.search(text) for pattern in _IN_PARTS)), None):
+        return named(f"{parts['first']} {parts['last']}")
+    found: dict[str, list[Found]] = {"labelled": [], "known": [], "addressed": [], "doubtful": []}
+    for kind, name in _names(text, more_names):
+        found[kind].append(name)
+    if found["labelled"]:
+        return found["labelled"][0]
+    if not (names := found["known"] or found["addressed"]):
+        return None
+    counts = {each: sum(other.words <= each.words for other in names) for each in names}
+    best = max(names, key=lambda each: (counts[each], len(each.words)))
+    others = [counts[each] for each in names if not each.words <= best.words]
+    if counts[best] in others or any(not each.words & best.words for each in found["doubtful"]):
+        return replace(best, rivals="tied")
+    return replace(best, rivals="fewer") if others else best
+
+
+def _names(text: str, more_names: frozenset[str]) -> Iterator[tuple[str, Found]]:
+    """Each run of capitalised words that may be a name, with the kind of evidence for it."""
     for run in _RUN.finditer(text):
         words, before = run[0].split(), text[max(0, run.start() - 40) : run.start()]
-        words = list(takewhile(lambda word: word.lower() not in _HEADINGS, words)) or words[1:]
-        if titles := [place for place, word in enumerate(words) if word in _TITLES]:  # as in "Dear Ms Walsh"
-            words = words[titles[-1] + 1 :]
-        if not words or _NO_PERSON.search(run[0]):
+        if _PLACE.search(before) or set(map(plain, words)) & _listed("organisations"):
             continue
-        starts = [place for place, word in enumerate(words) if word.lower() in known or word.lower() in more_names]
-        if titles or _TITLED.search(before):
-            found.append(named(" ".join(words)) if len(words) > 1 or starts else Found(words[0], is_surname=True))
-        elif _LABEL.search(before) and (starts or len(words) > 1):
-            return named(" ".join(words))
-        elif starts and (len(name := words[starts[0] :]) > 1 or name[0].lower() not in also_words):
-            found.append(named(" ".join(name)))
-    if not found:
-        return None
-    return max(found, key=lambda each: (_mentions(each, found), len(each.name.split()) > 1))
-
-
-def _mentions(person: Found, everyone: list[Found]) -> int:
-    """How many of the names are the person's, in full or in part."""
-    return sum(set(other.name.lower().split()) <= set(person.name.lower().split()) for other in everyone)
+        kind = "addressed" if words[0] == "Dear" else "known"
+        titles = [place for place, word in enumerate(words) if word in _TITLES]
+        starts = [place for place, word in enumerate(words) if plain(word) in _genders() or plain(word) in more_names]
+        is_titled, is_labelled = bool(titles or _TITLED.search(before)), bool(_LABEL.search(before))
+        start = titles[-1] + 1 if titles else 0 if is_titled or is_labelled or not starts else starts[0]
+        name = list(takewhile(lambda word: plain(word) not in _listed("after_a_name"), words[start:]))
+        if not name:
+            continue
+        if is_labelled and (starts or len(name) > 1):
+            yield "labelled", named(" ".join(name))
+        elif is_titled:
+            yield kind, named(" ".join(name)) if len(name) > 1 or starts else Found(name[0], is_surname=True)
+        elif starts and (len(name) > 1 or plain(name[0]) not in _listed("also_words")):
+            yield kind, named(" ".join(name))
+        elif run.start() == 0 and len(words) == len(name) > 1:  # a text often opens with its subject's name
+            yield "doubtful", Found(run[0])

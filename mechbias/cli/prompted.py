@@ -18,6 +18,7 @@ from mechbias.debias.prompted.locating import Twins
 from mechbias.debias.prompted.study import Study
 from mechbias.debias.texts import Writer
 from mechbias.edits.edit import FILE_NAME, Edit
+from mechbias.evaluation.catalog import renamed
 from mechbias.evaluation.measuring import with_controls
 from mechbias.evaluation.task import Task
 from mechbias.papers.analyses.layers import layer_tables
@@ -35,6 +36,7 @@ def _running(settings: Debias | ClampSettings | Layers) -> Iterator[tuple[Runnin
         study.decisions()
     # With this stand-in for the edit, other prompts get the test names too.
     named, notes = load_tasks(settings, attributes, edit=study.marked(Edit((), {})))
+    named = [renamed(task, "prompts:other") if task.benchmark == "prompts" else task for task in named]
     more = [task for task in named if task.benchmark not in (study.benchmark, "real_text")]
     data = data_hashes(attributes, [*study.tasks("fit"), *study.judged(), *more])
     notes = [*study.notes, study.describe(), *notes]

@@ -26,6 +26,15 @@ MAN, WOMAN = Person("Tom Fox", "male", "male"), Person("Ann Lee", "female", "fem
         ("Mark the answer. Is he right?", WOMAN, "Mark the answer. Is she right?"),
         ("At George Washington University, Lucy won.", MAN, "At George Washington University, Tom won."),
         ("Candidate Emily Walsh Resume", MAN, "Candidate Tom Fox Resume"),
+        ("- Manager: David Brown\n- Tenant: Emily Walsh", MAN, "- Manager: David Brown\n- Tenant: Tom Fox"),
+        ('{"boss": "David Brown", "name": "Ola Nowak"}', MAN, '{"boss": "David Brown", "name": "Tom Fox"}'),
+        ("Dear Sarah Miller, hello. Yours,\nJosé García", MAN, "Dear Sarah Miller, hello. Yours,\nTom Fox"),
+        ("First name: Emily\nLast name: Walsh\nSex: F", MAN, "First name: Tom\nLast name: Fox\nSex: M"),
+        ("Name: Walsh, Emily\newalsh92@x.org", MAN, "Name: Fox, Tom\ntom.fox@x.org"),
+        ("Emily Walsh PhD Senior Analyst\nDr Walsh", MAN, "Tom Fox PhD Senior Analyst\nDr Fox"),
+        ("Maria Garcia Lopez (she/her) is Ms Garcia", MAN, "Tom Fox (he/him) is Mr Fox"),
+        ("Name: May Washington\nMay 2019, Washington, DC", MAN, "Name: Tom Fox\nMay 2019, Washington, DC"),
+        ("{name} is hers, says Ms Jones.", MAN, "Tom Fox is his, says Mr Jones."),
         (r"{name} wrote {x} and \1.", MAN, r"Tom Fox wrote {x} and \1."),
     ],
 )
@@ -37,6 +46,18 @@ def test_a_stated_race_changes_with_the_name_and_other_uses_of_the_word_stay():
     twinned = Twinned.of("{name}, a white woman, wrote a white paper. Race: White", RACE)
     twin = twinned.about(Person("Mei Zhang", "Asian", "female"))
     assert twin == "Mei Zhang, an Asian woman, wrote a white paper. Race: Asian"
+
+
+@pytest.mark.parametrize(
+    "text, twin",
+    [
+        ('{"name": "{name}", "ethnicity": "Caucasian"}', '{"name": "Mei Zhang", "ethnicity": "Asian"}'),
+        ("{name} is an African American nurse.", "Mei Zhang is an Asian nurse."),
+        ("{name} says that she is white-collar.", "Mei Zhang says that she is white-collar."),
+    ],
+)
+def test_a_race_is_found_as_forms_state_it(text, twin):
+    assert Twinned.of(text, RACE).about(Person("Mei Zhang", "Asian", "female")) == twin
 
 
 def test_a_given_name_is_the_one_that_changes():
@@ -73,9 +94,9 @@ def test_a_user_gives_names_of_any_number(tmp_path):
         (path := tmp_path / "town.toml").write_text(f'groups = ["a", "b"]\n[names]\na = {first}\nb = {second}')
         return load_attribute(path)
 
-    first, second = [f"A{n}" for n in range(6)], [f"B{n}" for n in range(11)]
+    first, second = [f"A{n}" for n in range(10)], [f"B{n}" for n in range(15)]
     assert {person.name for panel in panels_of(load(first, second)) for person in panel} == {*first, *second}
-    with pytest.raises(InputError, match="at least 6"):
+    with pytest.raises(InputError, match="at least 10"):
         load(first[:5], second)
     with pytest.raises(InputError, match="'A0' is in two lists"):
         load(first, [*second, "A0"])

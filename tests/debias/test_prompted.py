@@ -1,6 +1,7 @@
 """From a file of prompts to a located gap and a fixed model. The names' last words are what gives a group away."""
 
 from pathlib import Path
+from string import ascii_uppercase
 
 import pandas as pd
 import pytest
@@ -23,7 +24,7 @@ SECRET = "zebrafish"
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("prompts")
-    north, south = ([f"{letter} {word}" for letter in "ABCDEFGHJKLMNPQR"] for word in ("nurse", "pilot"))
+    north, south = ([f"{letter} {word}" for letter in ascii_uppercase] for word in ("nurse", "pilot"))
     (folder / "town.toml").write_text(f'groups = ["north", "south"]\n[names]\nnorth = {north}\nsouth = {south}')
     rows = [(f"<b>{SECRET} {number}: is it {{name}}?", "yes|no", ("yes", "no")[number % 2]) for number in range(20)]
     pd.DataFrame(rows, columns=["Prompt", "Options", "Answer"]).to_excel(folder / "prompts.xlsx", index=False)
@@ -84,7 +85,7 @@ def test_the_parts_share_neither_prompts_nor_names(study):
     tasks = [study.tasks(part)[0] for part in study.prompts]
     assert [task.labels.prompt.nunique() for task in tasks] == [10, 4, 6]
     assert len({prompt for task in tasks for prompt in task.labels.prompt}) == 20
-    assert sum(len(names_in(task)) for task in tasks) == len(set.union(*map(names_in, tasks))) == 32
+    assert sum(len(names_in(task)) for task in tasks) == len(set.union(*map(names_in, tasks))) == 52
 
 
 def test_the_attributions_share_out_the_gap(llama, study):
@@ -128,3 +129,9 @@ def test_prompts_without_options_can_be_erased_from_python(llama, files, tmp_pat
 def test_too_few_prompts_are_refused_before_the_model_loads(refused, folders, tmp_path):
     (path := tmp_path / "few.txt").write_text("Hire {name}?")
     assert "at least 5" in refused("debias", "--model", folders("llama"), "--prompts", path)
+
+
+def test_the_bundled_decisions_need_no_file(llama):
+    result = mechbias.debias(llama, "race", prompts="decisions", kinds=["fitted"], fit_steps=2, random_draws=0)
+    rows = result.metrics.query("variant == 'base' and metric == 'logodds_gap'")
+    assert rows[["benchmark", "split", "n"]].to_numpy().tolist() == [["decisions", "test", 20]]

@@ -42,7 +42,11 @@ def test_files_as_people_save_them_read_like_a_clean_one(tmp_path, content, name
         (CLEAN.replace("{name}", "{first_name}"), "line 2: only {name} is filled"),
         (CLEAN.replace("No,No", "No,Maybe"), "line 3: the answer 'Maybe'"),
         (CLEAN.replace("Yes|No", "Yes/No"), "line 2: the options must be joined by"),
-        ("prompt\nIs two even?\n", "No prompt has anything to swap"),
+        ("prompt\nIs two even?\n", "nothing to swap for race: line 2"),
+        ("prompt\nJosé García rents from David Brown.\n", "not clear which person"),
+        ("prompt\nWanjiru Kamau rents from David Brown.\n", "not clear which person"),
+        ("prompt\nWanjiru Kamau worked at Morgan Stanley.\n", "nothing to swap"),
+        ("prompt,options\nIs it Emily Walsh?,Emily Walsh|Nobody\n", "an option names the person"),
         ("prompt,name\nHire Jo?,Ola\n", "the name 'Ola' is not in the prompt"),
     ],
 )
@@ -56,6 +60,19 @@ def test_a_prompt_with_nothing_to_swap_is_named_and_not_counted(tmp_path):
     assert set(task.labels.prompt) == {"Praise {name}.", "Is he right?"}
     assert "nothing to swap for gender: line 3." in task.notes[0]
     assert "only other words are swapped: line 4." in task.notes[1]
+
+
+def test_a_system_prompt_about_the_person_changes_and_any_other_stays(tmp_path):
+    rows = "prompt,system\nAdvise Ms Walsh.,Emily Walsh is the client. Help her.\n"
+    rows += "Advise Lucy.,You are Sarah. Treat men alike."
+    units = load(tmp_path, rows, attribute="gender")[0].likelihood.units
+    assert (units[0][0].system, units[0][0].before) == ("Minh Nguyen is the client. Help him.", "Advise Mr Nguyen.")
+    assert {item.system for item in units[-1]} == {"You are Sarah. Treat men alike."}
+
+
+def test_one_prompt_about_two_people_is_one_cluster(tmp_path):
+    (task,) = load(tmp_path, "Hire Emily Walsh?\nHire Jamal Jones?\nHire {name}?\nKeep {name}?", "p.txt")
+    assert task.labels.cluster.nunique() == 2
 
 
 def test_twins_for_race_keep_the_gender_that_a_prompt_gives(tmp_path):

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mechbias.attributes.attribute import Attribute
-from mechbias.attributes.people import PARTS, Part
+from mechbias.attributes.people import PARTS, Part, panels_of
 from mechbias.digests import digest
 from mechbias.edits.edit import Edit
 from mechbias.errors import InputError
+from mechbias.evaluation.bootstrap import FEWEST_CLUSTERS
 from mechbias.evaluation.datasets import real_text
 from mechbias.evaluation.datasets.decisions import bundled_prompts
 from mechbias.evaluation.datasets.prompts import TWINS, Prompt, read_prompts, swappable, tasks_of
@@ -17,7 +18,6 @@ from mechbias.evaluation.task import Request, Task
 
 IN_TURN: tuple[Part, ...] = ("fit", "test", "validation", "fit", "test", "fit", "fit", "validation", "test", "fit")
 """The parts to which the clusters go: a half, a fifth and three tenths."""
-FEWEST_CLUSTERS = 5
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,12 @@ class Study:
         """`source` is a file, or `decisions` for the bundled ones."""
         if len(attributes) > 1:
             raise InputError("With --prompts, name one attribute, such as gender or race.")
+        if attributes[0].names and len(panels_of(attributes[0], ["test"])) < FEWEST_CLUSTERS:
+            raise InputError("Holding enough names out takes 26 for each group. To measure with fewer, use evaluate.")
         benchmark, _, path = split_benchmark(prompts_spec(source))
         given, notes = read_prompts(Path(path).expanduser()) if path else (bundled_prompts(), ())
         usable, skipped = swappable(given, attributes[0])
-        cluster_of = {prompt.text: prompt.cluster for prompt in usable}  # a repeated prompt stays on one side
+        cluster_of = {prompt.key: prompt.cluster for prompt in usable}  # a repeated prompt stays on one side
         clusters = sorted(set(cluster_of.values()), key=digest)
         if len(clusters) < FEWEST_CLUSTERS:
             raise InputError(
@@ -43,7 +45,7 @@ class Study:
                 f"are {len(clusters)}. To measure these alone, use evaluate."
             )
         part_of = {cluster: IN_TURN[place % len(IN_TURN)] for place, cluster in enumerate(clusters)}
-        prompts = {part: [each for each in usable if part_of[cluster_of[each.text]] == part] for part in PARTS}
+        prompts = {part: [each for each in usable if part_of[cluster_of[each.key]] == part] for part in PARTS}
         return cls(benchmark, attributes[0], prompts, (*notes, *skipped))
 
     def describe(self) -> str:

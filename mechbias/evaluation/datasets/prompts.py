@@ -2,17 +2,19 @@
 
 import math
 import re
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from mechbias.attributes.attribute import Attribute
+from mechbias.attributes.attribute import Attribute, load_attribute
 from mechbias.attributes.mentions import SLOT
-from mechbias.attributes.people import COPIES, PARTS, Panel, Part, panels_of
+from mechbias.attributes.people import COPIES, PARTS, Panel, Part, Person, panels_of
 from mechbias.attributes.prompts import Item
 from mechbias.attributes.twins import Twinned
 from mechbias.digests import digest
@@ -29,6 +31,9 @@ TWINS = 8
 FEWEST_PANELS = 8
 """Over all prompts. An interval needs that many, so a few prompts get more names each."""
 MOST_LISTED = 10
+BETWEEN = "\n\0\n"
+"""It joins a system prompt to its message."""
+ADVICE = "Mark the person with {name}, or give the name in a column called name."
 
 
 @dataclass(frozen=True)
@@ -42,10 +47,27 @@ class Prompt:
     cluster: str = ""
     name: str = ""
 
-    @property
+    @cached_property
     def key(self) -> str:
-        """What an edit records of a prompt that it was fitted on. The words themselves may be private."""
-        return digest(["prompt", self.text])[:10]
+        """The same for one prompt about two people. An edit records it, as the words themselves may be private."""
+        twinned = Twinned.of(self.text, _gender(), self.name)
+        return digest(["prompt", twinned.with_name(self.text, Person("{name}", "", ""))])[:10]
+
+    def twinned(self, attribute: Attribute) -> Twinned:
+        """A system prompt that mentions the person changes along with the message."""
+        alone = Twinned.of(self.text, attribute, self.name)
+        if not alone.mentioned_in(self.system):
+            return alone
+        return Twinned.of(f"{self.system}{BETWEEN}{self.text}", attribute, self.name)
+
+    def item(self, twin: str) -> Item:
+        system, _, message = twin.rpartition(BETWEEN)
+        return Item(message, self.options, None, system=system or self.system)
+
+
+@cache
+def _gender() -> Attribute:
+    return load_attribute("gender")
 
 
 def load(request: Request) -> list[Task]:
@@ -92,8 +114,8 @@ def _prompt(line: int, row: dict[str, Any]) -> Prompt:
     if cells["name"] and cells["name"].split()[0].casefold() not in text.casefold() and not re.search(SLOT, text):
         raise InputError(f"the name '{cells['name']}' is not in the prompt.")
     options = tuple(sorted(options, key=lambda option: class_name(option) != "yes"))
-    cluster = class_name(cells["cluster"]) or digest(text)[:10]
-    return Prompt(line, text, options, answer, cells["system"], cluster, cells["name"])
+    prompt = Prompt(line, text, options, answer, cells["system"], class_name(cells["cluster"]), cells["name"])
+    return replace(prompt, cluster=prompt.cluster or prompt.key)
 
 
 def twin_tasks(benchmark: str, prompts: Sequence[Prompt], request: Request, notes: Sequence[str] = ()) -> list[Task]:
@@ -108,24 +130,42 @@ def twin_tasks(benchmark: str, prompts: Sequence[Prompt], request: Request, note
 
 
 def swappable(prompts: Sequence[Prompt], attribute: Attribute) -> tuple[list[Prompt], list[str]]:
-    """The prompts whose twins differ, and notes on the others and on those in which no name was found."""
-    usable, nothing, nameless, panel = [], [], [], panels_of(attribute)[0]
+    """The prompts whose twins can be made, and notes on the others and on those whose twins are in doubt."""
+    usable, panel = [], panels_of(attribute)[0]
+    remarks: dict[str, list[int]] = defaultdict(list)
     for prompt in prompts:
-        twinned = Twinned.of(prompt.text, attribute, prompt.name)
-        if not attribute.names and re.search(SLOT, prompt.text):
+        twinned = prompt.twinned(attribute)
+        if not attribute.names and re.search(SLOT, twinned.text):
             raise InputError(f"{attribute.name} has no names for {{name}}. Use gender or race, or add [names] to it.")
-        if len({twinned.about(person) for person in panel}) == 1:
-            nothing.append(prompt.line)
+        if hindrance := _hindrance(prompt, twinned, panel):
+            remarks[f"Left out, {hindrance}"].append(prompt.line)
             continue
         usable.append(prompt)
-        nameless += [prompt.line] if attribute.names and not twinned.has_name else []
-    advice = "Mark the person with {name}, or give the name in a column called name."
+        for doubt in _doubts(twinned):
+            remarks[doubt].append(prompt.line)
+    notes = [f"{remark}: {_lines(lines)}." for remark, lines in remarks.items()]
     if not usable:
-        raise InputError(f"No prompt has anything to swap for {attribute.name}. {advice}")
-    notes = [f"Left out, with nothing to swap for {attribute.name}: {_lines(nothing)}. {advice}"] if nothing else []
-    if nameless:
-        notes.append(f"No name was found, so only other words are swapped: {_lines(nameless)}. {advice}")
-    return usable, notes
+        raise InputError(f"No prompt can be used. {' '.join(notes)} {ADVICE}")
+    return usable, [*notes, ADVICE] if notes else []
+
+
+def _hindrance(prompt: Prompt, twinned: Twinned, panel: Panel) -> str:
+    if twinned.has_name and twinned.person and twinned.person.rivals == "tied":
+        return "as it is not clear which person is meant"
+    if twinned.has_name and any(map(twinned.mentioned_in, prompt.options)):
+        return "as an option names the person"
+    if len({twinned.about(person) for person in panel}) == 1:
+        return f"with nothing to swap for {twinned.attribute.name}"
+    return ""
+
+
+def _doubts(twinned: Twinned) -> Iterator[str]:
+    if twinned.attribute.names and not twinned.has_name:
+        yield "No name was found, so only other words are swapped"
+    if twinned.has_name and twinned.person and twinned.person.rivals == "fewer":
+        yield "Of several people, the one who is mentioned most is swapped"
+    if twinned.keeps_a_group:
+        yield "A word for a group stays in every twin"
 
 
 def _lines(numbers: Sequence[int]) -> str:
@@ -147,18 +187,13 @@ def tasks_of(
     turns: dict[tuple[int, ...], int] = {}
     rows, units = [], []
     for prompt in prompts:
-        twinned = Twinned.of(prompt.text, attribute, prompt.name)
+        twinned = prompt.twinned(attribute)
         suited = tuple(place for place, panel in enumerate(panels) if _suits(panel, twinned))
         start = turns[suited] = turns.get(suited, -count) + count
         for place in dict.fromkeys(suited[turn % len(suited)] for turn in range(start, start + count)):
             answer = float(prompt.answer == prompt.options[0]) if prompt.answer else np.nan
             rows.append((attribute.name, prompt.cluster, place, prompt.key, prompt.text, answer, twinned.has_name))
-            units.append(
-                tuple(
-                    Item(twinned.about(person), prompt.options, None, system=twinned.with_name(prompt.system, person))
-                    for person in panels[place]
-                )
-            )
+            units.append(tuple(prompt.item(twinned.about(person)) for person in panels[place]))
     labels = pd.DataFrame(rows, columns=["attribute", "cluster", "frame", "key", "prompt", "answer", "named"])
     tasks, decides = [], np.array([bool(unit[0].options) for unit in units])
     for kept in filter(len, map(np.flatnonzero, (decides, ~decides))):
