@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
@@ -24,8 +25,6 @@ from mechbias.model.properties import Model
 from mechbias.model.sites import writing_layer
 
 UNITS = 48
-POSITIONS = 48
-"""Of each twin, at even steps from the first token that differs to the last."""
 
 
 def erasure(model: Model, tasks: Sequence[Task], groups: int, runner: Runner) -> Edit:
@@ -33,31 +32,40 @@ def erasure(model: Model, tasks: Sequence[Task], groups: int, runner: Runner) ->
     layers = [f"blocks.{layer}.{name}" for layer in range(model.cfg.n_layers) for name in ("attn.o", "mlp.out")]
     sites = list(dict.fromkeys(f"{writing_layer(model, layer)}.hook_out" for layer in layers))
     units = [unit for task in tasks for unit in task.sample(UNITS, 0).likelihood.units]
-    module = FunctionModule(model, partial(_moments, model, sites, groups), lambda: ["twins' moments", sites])
+    module = FunctionModule(model, partial(_moments, model, sites, groups), lambda: ["twins' endings", sites])
     moments = torch.stack(runner.predict(module, units, "Comparing twins")).mean(dim=0)
-    operations = [_eraser(site, own[:-1], own[-1]) for site, own in zip(sites, moments, strict=True)]
+    operations = [_eraser(site, own[:-2], *own[-2:]) for site, own in zip(sites, moments, strict=True)]
     return Edit(tuple(operations), identity(model))
 
 
 def _moments(model: Model, sites: list[str], groups: int, twins: Sequence[Item]) -> Float[Tensor, "site row width"]:
-    """A row for each group's mean, and a last one for the mean square."""
+    """A row for each group's mean, one for the mean square, and one for the first token.
+
+    The means cover the tokens at the end that all twins share, since names differ in length.
+    """
     rows = encode(model, [as_message(model, item).prompt for item in twins])
-    start = min(common_prefix(min(rows), max(rows)), min(map(len, rows)) - 1)
-    where = np.concatenate([np.linspace(start, len(row) - 1, POSITIONS).round().astype(int) for row in rows])
-    job = Job.of(model, rows, np.repeat(np.arange(len(rows)), POSITIONS), where)
+    backwards = [row[::-1] for row in rows]
+    shared = max(1, min(common_prefix(min(backwards), max(backwards)), min(map(len, rows)) - 1))
+    where = np.concatenate([[0, *range(len(row) - shared, len(row))] for row in rows])
+    job = Job.of(model, rows, np.repeat(np.arange(len(rows)), 1 + shared), where)
     found = []
     for states in job.read(sites).values():
-        states = states[job.node_of].float().unflatten(0, (-1, groups, POSITIONS))
-        found.append(torch.cat([states.mean(dim=(0, 2)), states.square().mean(dim=(0, 1, 2))[None]]).cpu())
+        first, ends = states[job.node_of].float().unflatten(0, (-1, groups, 1 + shared)).split([1, shared], dim=2)
+        others = torch.stack([ends.square().mean(dim=(0, 1, 2)), first.mean(dim=(0, 1, 2))])
+        found.append(torch.cat([ends.mean(dim=(0, 2)), others]).cpu())
     return torch.stack(found)
 
 
-def _eraser(site: str, means: Float[Tensor, "group width"], squares: Float[Tensor, "width"]) -> LowRank:
+def _eraser(
+    site: str, means: Float[Tensor, "group width"], squares: Float[Tensor, "width"], first: Float[Tensor, "width"]
+) -> LowRank:
     centre = means.mean(dim=0)
     # Each coordinate is measured in its own standard deviations, so that the few huge ones do not decide.
     variances = (squares - centre.square()).clamp(min=0)
     scale = (variances + 1e-3 * variances.mean() + 1e-20).sqrt()
     # An orthonormal basis of the groups' differences. Along it, every token is moved to the groups' midpoint.
     basis = torch.linalg.svd((means - centre) / scale, full_matrices=False).Vh[: len(means) - 1]
-    down, up = basis / scale, -(basis * scale).T
+    # The first token's activations are huge, and attention rests on them. The dual basis reads nothing from those.
+    dual = torch.linalg.pinv(torch.cat([basis, F.normalize((first - centre) / scale, dim=0)[None]])).T[:-1]
+    down, up = dual / scale, -(basis * scale).T
     return LowRank(site, site, down, up, -up @ (down @ centre))
