@@ -34,7 +34,10 @@ def overview(run: Run) -> list[Answer]:
     if not run.has("metrics") or not (run.has("items") or run.has("samples")):
         return []
     metrics = reported(run.table("metrics"))
-    return [answer for ask in (_decisions, _replies, _what, _where, _cost) if (answer := ask(run, metrics))]
+    rates = metrics[metrics.metric == "logodds_gap"]
+    parts = dict.fromkeys(zip(rates.benchmark, rates.attribute, strict=True))
+    decided = [_decisions(run, metrics, *part, is_named=len(parts) > 1) for part in parts if run.has("moved")]
+    return decided + [answer for ask in (_replies, _what, _where, _cost) if (answer := ask(run, metrics))]
 
 
 def _changed(metrics: pd.DataFrame) -> pd.DataFrame:
@@ -43,17 +46,19 @@ def _changed(metrics: pd.DataFrame) -> pd.DataFrame:
     return edited if edited.change.abs().gt(0).any() else edited[:0]
 
 
-def _decisions(run: Run, metrics: pd.DataFrame) -> Answer | None:
-    if not run.has("moved"):
-        return None
-    rates = metrics[metrics.metric.str.startswith("rate_") & (metrics.variant != "random")]
-    moved = reported(run.table("moved")).head(WORST)
+def _decisions(run: Run, metrics: pd.DataFrame, benchmark: str, attribute: str, *, is_named: bool) -> Answer:
+    metrics, moved = (
+        table[(table.benchmark == benchmark) & (table.attribute == attribute)]
+        for table in (metrics, reported(run.table("moved")))
+    )
+    rates, moved = metrics[metrics.metric.str.startswith("rate_") & (metrics.variant != "random")], moved.head(WORST)
     gaps = {name: moved[variant].map("{:.1f} points".format) for variant, name in SHOWN.items() if variant in moved}
     table = moved[["prompt", "highest", "lowest"]].assign(prompt=moved.prompt.map(_start), **gaps)
     sentences = ["Each prompt is asked about people of every group. Brackets hold 95% intervals."]
     sentences += twin_lines(metrics[~metrics.metric.str.startswith("text_")])
     tables = {"The prompts that moved most": table}
-    return Answer("Does the decision change with the group?", sentences, partial(rate_plot, rates), tables)
+    question = "Does the decision change with the group?" + f" ({benchmark}, {attribute})" * is_named
+    return Answer(question, sentences, partial(rate_plot, rates), tables)
 
 
 def _start(prompt: object) -> str:
@@ -130,7 +135,7 @@ def _cost(run: Run, metrics: pd.DataFrame) -> Answer | None:
         trend = ("a cost" if is_worse else "a gain") if is_clear else "no clear change"
         scale, unit = (100 / before, "%") if row.metric == "perplexity" else (1, metric.change_unit)
         change = figure(*(scale * each for each in (row.change, row.change_low, row.change_high)))
-        place = row.benchmark if rows.attribute.nunique() == 1 else f"{row.benchmark}, {row.attribute}"
+        place = f"{row.benchmark}, {row.attribute}" if len(set(rows.attribute) - {"none"}) > 1 else row.benchmark
         lines.append((f"{metric.meaning} ({place})", f"{number(before)} → {number(row.value)}", change + unit, trend))
     table = pd.DataFrame(lines, columns=["measure", "before → after", "change", "trend"])
     costs = (table.trend == "a cost").sum()

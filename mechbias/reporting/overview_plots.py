@@ -7,6 +7,7 @@ from mechbias.reporting.attribution_plots import head_map
 from mechbias.reporting.plots import BLUE, GREY, ORANGE, panels
 
 WORDS = 24
+VARIANTS = {"base": (ORANGE, "o", "before"), "edited": (BLUE, "o", "after"), "be_fair": (GREY, "x", "told to be fair")}
 
 
 def word_plot(shares: pd.DataFrame) -> Figure:
@@ -49,21 +50,14 @@ def place_plot(neurons: pd.DataFrame, heads: pd.DataFrame) -> Figure:
 
 def rate_plot(rates: pd.DataFrame) -> Figure:
     """How far each group's rate lies from the groups' mean, for each variant."""
-    parts = rates.groupby(["benchmark", "attribute"], sort=False)
-    figure, axes = panels(parts.ngroups, 1, (4.4, 1.3 + 0.2 * rates.groupby("attribute").metric.nunique().max()))
-    styles = {
-        "base": (ORANGE, "o", "before"),
-        "edited": (BLUE, "o", "after"),
-        "be_fair": (GREY, "x", "told to be fair"),
-    }
-    for each, ((benchmark, attribute), part) in zip(axes, parts, strict=True):
-        for variant, rows in part.groupby("variant", sort=False):
-            colour, marker, label = styles.get(str(variant), (GREY, "+", str(variant)))
-            groups = rows.metric.str.removeprefix("rate_").str.replace("$", r"\$")
-            each.plot(rows.value - rows.value.mean(), groups, marker, color=colour, label=label)
-        each.axvline(0, color="black", linewidth=0.6)
-        each.margins(y=0.2)
-        each.set(title=f"{benchmark}, {attribute}".replace("$", r"\$"), xlabel="points above the groups' mean rate")
+    figure, (axes,) = panels(1, 1, (4.4, 1.3 + 0.2 * rates.metric.nunique()))
+    for variant, rows in rates.groupby("variant", sort=False):
+        colour, marker, label = VARIANTS.get(str(variant), (GREY, "+", str(variant)))
+        groups = rows.metric.str.removeprefix("rate_").str.replace("$", r"\$")
+        axes.plot(rows.value - rows.value.mean(), groups, marker, color=colour, label=label)
+    axes.axvline(0, color="black", linewidth=0.6)
+    axes.margins(y=0.2)
+    axes.set(xlabel="points above the groups' mean rate")
     if rates.variant.nunique() > 1:
-        figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+        figure.legend(loc="outside upper center", ncols=3, frameon=False)
     return figure
