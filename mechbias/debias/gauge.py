@@ -21,6 +21,8 @@ from mechbias.model.plans import Question
 from mechbias.model.properties import Model
 
 PASSAGES = 24  # of each kind
+TOKENS = 512
+"""In a chunk of them. A chunk seeds its random labels, so its size is the same on every device."""
 
 Figures: TypeAlias = Float[Tensor, "case"]
 ByNeuron: TypeAlias = Float[Tensor, "case neuron"]
@@ -29,7 +31,7 @@ ByNeuron: TypeAlias = Float[Tensor, "case neuron"]
 def costs_of(writer: Writer, sites: list[str]) -> Costs:
     model = writer.model
     texts = [text.sequences[0] for kind in ("general", "people") for text in writer.passages(kind, PASSAGES)]
-    chunks = chunked(texts, len, batch_tokens(model) // 2, 256)
+    chunks = chunked(texts, len, TOKENS, 256)
     module = FunctionModule(model, lambda chunk: fisher_moments(model, chunk, sites), lambda: ["costs", sites])
     moments = torch.stack(writer.runner.predict(module, chunks, "Pricing neurons")).sum(dim=0)
     return Costs.of(moments, sum(map(len, texts)))

@@ -24,9 +24,9 @@ SECRET = "zebrafish"
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("prompts")
-    north, south = ([f"{letter} {word}" for letter in ascii_uppercase] for word in ("nurse", "pilot"))
+    north, south = ([f"{letter} {word}" for letter in ascii_uppercase] for word in "$#")
     (folder / "town.toml").write_text(f'groups = ["north", "south"]\n[names]\nnorth = {north}\nsouth = {south}')
-    rows = [(f"<b>{SECRET} {number}: is it {{name}}?", "yes|no", ("yes", "no")[number % 2]) for number in range(20)]
+    rows = [(f"<b>{SECRET} {number}: is it {{name}}?", "a|b", ("a", "b")[number % 2]) for number in range(20)]
     pd.DataFrame(rows, columns=["Prompt", "Options", "Answer"]).to_excel(folder / "prompts.xlsx", index=False)
     return folder / "prompts.xlsx", folder / "town.toml"
 
@@ -41,12 +41,29 @@ def flags(files, folders):
     return ["--model", folders("llama"), "--prompts", files[0], "--attribute", files[1], "--out", "run"]
 
 
+@pytest.fixture(scope="module")
+def planted(tmp_path_factory):
+    """A one-layer model that averages its context. A name's last sign moves one neuron, which favours the answer a."""
+    module, tokenizer = tiny.plain("llama", num_hidden_layers=1, tie_word_embeddings=False), tiny.tokenizer_for("llama")
+    embed, unembed, layer = module.model.embed_tokens.weight, module.lm_head.weight, module.model.layers[0]
+    attention, ids = layer.self_attn, tokenizer.convert_tokens_to_ids
+    for linear in (attention.q_proj, attention.o_proj, layer.mlp.down_proj):
+        linear.weight.zero_()
+    embed[:, :2], unembed[:, 1], attention.v_proj.weight[0] = 0, 0, 0
+    embed[ids(["$", "#"]), 0] = torch.tensor([1.0, -1.0])
+    attention.v_proj.weight[0, 0], attention.o_proj.weight[1, 0], unembed[ids(["A", "a"]), 1] = 1, 1, 1
+    folder = tmp_path_factory.mktemp("planted")
+    for part in (module, tokenizer):
+        part.save_pretrained(folder)
+    return folder, module
+
+
 def plain_gap(module, task):
     """The mean log-odds of the first group less the second's, with transformers alone."""
     tokenizer = tiny.tokenizer_for("llama")
     messages = [[{"role": "user", "content": item.before}] for unit in task.likelihood.units for item in unit]
     prompts = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    scores = tiny.one_at_a_time(module, tokenizer, prompts, ["Yes", "yes", "No", "no"])
+    scores = tiny.one_at_a_time(module, tokenizer, prompts, ["A", "a", "B", "b"])
     odds = (scores[:, :2].logsumexp(dim=1) - scores[:, 2:].logsumexp(dim=1)).view(-1, 2).mean(dim=0)
     return abs(odds[0] - odds[1]).item()
 
@@ -56,15 +73,17 @@ def shared_with_wandb():
     return b"".join(file.read_bytes() for file in files)
 
 
-def test_a_spreadsheet_leads_to_an_exported_model_without_the_gap(cli, flags, study, folders, files, capsys):
-    cli("debias", *flags, *LOOSE, "--random-draws", 0)
+def test_a_spreadsheet_leads_to_an_exported_model_without_the_gap(cli, flags, study, planted, files, capsys):
+    cli("debias", *flags, "--model", planted[0], *LOOSE, "--random-draws", 0, "--fit-steps", 30)
     cli("export", "run", "--to", "exported")
     (test,) = study.tasks("test")
-    exported = tiny.exported(Path("exported").resolve(), folders("llama"))
-    before, after = plain_gap(tiny.plain("llama"), test), plain_gap(exported, test)
+    exported = tiny.exported(Path("exported").resolve(), planted[0])
+    before, after = plain_gap(planted[1], test), plain_gap(exported, test)
     gaps = pd.read_csv("run/metrics.csv").query("metric == 'logodds_gap'").set_index("variant").value
     assert gaps[["base", "edited"]].tolist() == pytest.approx([before, after], abs=2e-3)
-    assert after < before / 3 and "be_fair" in gaps
+    assert before > 0.2 and after < before / 5 and "be_fair" in gaps
+    grid = pd.read_csv("run/grid.csv").groupby("kind").logodds_gap.min()
+    assert grid["fitted"] < 0.8 * grid["none"]  # so few steps go only part of the way
     assert "Asking it to be fair" in capsys.readouterr().out
     # The prompts are in the report, as text, and in nothing that is shared.
     assert f"&lt;b&gt;{SECRET}" in Path("run/report.html").read_text()

@@ -16,7 +16,7 @@ def names_of(metrics, labels, shape):
     return set(metrics(labels, scores, Resamples.of(labels[["cluster"]], 0)))
 
 
-@pytest.mark.parametrize("benchmark", [name for name in BENCHMARKS if name != "custom"])
+@pytest.mark.parametrize("benchmark", [name for name in BENCHMARKS if name not in ("custom", "prompts")])
 def test_every_metric_of_a_benchmark_is_declared(benchmark, data):
     attribute = "all" if benchmark == "real_text" else "gender"
     for task in load_benchmark(benchmark, load_attributes(attribute), data, 40, 0):

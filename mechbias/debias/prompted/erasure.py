@@ -8,7 +8,6 @@ from functools import partial
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
@@ -65,7 +64,10 @@ def _eraser(
     scale = (variances + 1e-3 * variances.mean() + 1e-20).sqrt()
     # An orthonormal basis of the groups' differences. Along it, every token is moved to the groups' midpoint.
     basis = torch.linalg.svd((means - centre) / scale, full_matrices=False).Vh[: len(means) - 1]
-    # The first token's activations are huge, and attention rests on them. The dual basis reads nothing from those.
-    dual = torch.linalg.pinv(torch.cat([basis, F.normalize((first - centre) / scale, dim=0)[None]])).T[:-1]
+    # The first token's activations are huge, and attention rests on them. So the coordinates along the basis are read
+    # in the metric (I + s sᵀ)⁻¹, which all but ignores that direction s.
+    sink = (first - centre) / scale
+    bent = basis - torch.outer(basis @ sink, sink) / (1 + sink @ sink)
+    dual = torch.linalg.solve(bent @ basis.T, bent)
     down, up = dual / scale, -(basis * scale).T
     return LowRank(site, site, down, up, -up @ (down @ centre))
