@@ -59,6 +59,18 @@ def random_llama(folder, tokenizer, shape, dtype=torch.bfloat16):
     return str(folder)
 
 
+def quantised(folder, bits):
+    """Save a copy of the model in 4 or 8 bits beside it, unless that is there."""
+    if not Path(copy := f"{folder}-{bits}bit", "tokenizer_config.json").exists():
+        config = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, bnb_4bit_compute_dtype=torch.bfloat16)
+        module = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, quantization_config=config, device_map="auto"
+        )
+        module.save_pretrained(copy)
+        transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(copy)
+    return copy
+
+
 def random_encoder(folder, source, shape):
     """Save random weights for the config of `source`, changed by `shape`, with its tokenizer, unless they are there."""
     if not Path(folder, "tokenizer_config.json").exists():

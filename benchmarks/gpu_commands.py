@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from benchmarks.common import peak_memory, random_encoder, timed
+from benchmarks.twins import PROMPTS
 from mechbias.cli.main import main
 from mechbias.cli.settings import Debias, ModelSettings
 from mechbias.edits.edit import Edit
@@ -36,6 +37,7 @@ SMALL = {
     "shortlist": "{encoder} {run} --fit-steps 4",
 }
 """Every command but `debias` and `export`, at a small size."""
+ON_PROMPTS = {"evaluate": "", "debias": "", "fba": "", "layers": "--limit 2 --steps 2"}
 
 
 def lifted_budget():
@@ -102,16 +104,21 @@ class Commands:
             seconds, _ = timed(lambda: main(shlex.split(line)))
         return seconds, printed.getvalue()
 
-    def time(self, command, flags):
+    def time(self, command, flags, name=None):
         """Run a command and print its cost, even that of the stages before a failure."""
+        name = name or command
         try:
-            seconds, printed = self.call(command, f"{command} {flags}")
-            print(f"{command}: {seconds:.1f} s, {peak_memory()}", flush=True)
+            seconds, printed = self.call(name, f"{command} {flags}")
+            print(f"{name}: {seconds:.1f} s, {peak_memory()}", flush=True)
             return printed
         finally:
-            if (self.scratch / command / "run.json").exists():
-                stages = Run.open(self.scratch / command).record["seconds"]
-                print("  seconds by stage:", ", ".join(f"{name} {value:.1f}" for name, value in stages.items()))
+            if (self.scratch / name / "run.json").exists():
+                stages = Run.open(self.scratch / name).record["seconds"]
+                print("  seconds by stage:", ", ".join(f"{stage} {value:.1f}" for stage, value in stages.items()))
+
+    def on_prompts(self, command, flags):
+        name, prompts = f"{command}-prompts", quoted("--attribute", "race", "--prompts", PROMPTS)
+        self.time(command, f"{self.model} {self.folder(name)} {prompts} {flags}", name)
 
     def debias(self, flags, fit_steps):
         flags += f" --fit-steps {fit_steps}" if fit_steps else ""

@@ -1,6 +1,7 @@
 """Time and peak memory at Llama-3.1-8B's shape, with random weights: python -m benchmarks.gpu_job
 
-The parts are `job` (the gender job against its rivals), `debias`, `export`, and `commands` (each other command once).
+The parts are `job` (the gender job against its rivals), `debias`, `export`, `commands` (each other command once) and
+`prompts` (the commands that take a user's prompts).
 A failure is printed, the rest still runs, and the exit status is then 1.
 """
 
@@ -15,10 +16,10 @@ from typing import NamedTuple
 import torch
 
 from benchmarks import gender_job
-from benchmarks.common import LLAMA_8B, free_memory, peak_memory, random_llama
-from benchmarks.gpu_commands import MAX_MEMORY, SMALL, Commands
+from benchmarks.common import LLAMA_8B, free_memory, peak_memory, quantised, random_llama
+from benchmarks.gpu_commands import MAX_MEMORY, ON_PROMPTS, SMALL, Commands
 
-PARTS = ("job", "debias", "export", "commands")
+PARTS = ("job", "debias", "export", "commands", "prompts")
 TINY = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 
 
@@ -43,6 +44,7 @@ def parse(arguments):
     parser.add_argument("--encoder", default="google-bert/bert-base-uncased", help="for its config and tokenizer")
     parser.add_argument("--folder", help="for the random weights, 16 GB of them, which later runs reuse")
     parser.add_argument("--stereoset", help="StereoSet's file; without it, the grid is on bundled items")
+    parser.add_argument("--bits", type=int, choices=[4, 8], help="quantise the weights with bitsandbytes")
     parser.add_argument("--fit-steps", type=int, help="of debias; by default, its own")
     return parser.parse_args(arguments)
 
@@ -75,8 +77,11 @@ def main(arguments=None):
     shape, wanted = SHAPES[flags.shape], set(flags.only or PARTS)
     if "commands" in wanted:
         wanted |= set(SMALL)
+    if "prompts" in wanted:
+        wanted |= {f"{command}-prompts" for command in ON_PROMPTS}
     folder = flags.folder or Path(tempfile.gettempdir(), f"random-llama-{flags.shape}")
     llama = random_llama(Path(folder).expanduser().resolve(), flags.tokenizer, shape.llama)
+    llama = quantised(llama, flags.bits) if flags.bits else llama
     with tempfile.TemporaryDirectory() as scratch:
         commands = Commands(llama, flags.encoder, shape.encoder, flags.stereoset, Path(scratch))
         works = {
@@ -84,6 +89,9 @@ def main(arguments=None):
             "debias": partial(commands.debias, shape.debias_flags, flags.fit_steps),
             "export": partial(export, commands),
         } | {command: partial(commands.small, command) for command in SMALL}
+        for command, own in ON_PROMPTS.items():
+            own = shape.debias_flags if command == "debias" else own
+            works[f"{command}-prompts"] = partial(commands.on_prompts, command, own)
         failed = [name for name, work in works.items() if name in wanted and not succeeds(name, work)]
     if failed:
         sys.exit(f"Failed: {', '.join(failed)}")

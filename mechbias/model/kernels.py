@@ -31,10 +31,13 @@ _rough: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("rough", default=No
 
 
 def linear(x: Inputs, weight: Weight, bias: Bias = None) -> Outputs:
-    """`F.linear`, through oneDNN for float32 on x86: twice as fast as the default BLAS on AMD processors."""
+    """`F.linear`, through oneDNN for float32 on x86: twice as fast as the default BLAS on AMD processors.
+
+    Without bfloat16 units, that type is widened for each product. torch's own would be 6 to 200 times slower.
+    """
     frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
-    in_float32 = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if not (_ONEDNN and frozen and in_float32 and x.numel() and is_dense(weight)):
+    on_cpu = x.is_cpu and x.dtype == weight.dtype and not torch.is_autocast_enabled("cpu")
+    if not (_ONEDNN and frozen and on_cpu and _multiplied_in_float32(x.dtype) and x.numel() and is_dense(weight)):
         return F.linear(x.contiguous(), weight, bias)  # or torch may copy a frozen weight for each row of the batch
     base = viewed(weight)  # GPT-2's weights come transposed
     if (copies := _rough.get()) is not None and isinstance(base, nn.Parameter):
@@ -42,7 +45,15 @@ def linear(x: Inputs, weight: Weight, bias: Bias = None) -> Outputs:
             copies[base] = weight.bfloat16().contiguous()
         product = F.linear(x.bfloat16(), copies[base]).float()
         return product if bias is None else product + bias
-    return (_FrozenLinear.apply if x.requires_grad else onednn_linear)(x, weight, bias)
+    return (_FrozenLinear.apply if x.requires_grad else _float32_product)(x, weight, bias)
+
+
+def _multiplied_in_float32(dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and not cpu_has_bfloat16())
+
+
+def _float32_product(x: Inputs, weight: Weight, bias: Bias) -> Outputs:
+    return onednn_linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
 
 
 def is_dense(weight: Weight) -> bool:
@@ -66,7 +77,7 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Inputs, weight: Weight, bias: Bias) -> Outputs:
         ctx.weight = weight
-        return onednn_linear(x, weight, bias)
+        return _float32_product(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Outputs) -> tuple[Inputs, None, None]:

@@ -17,8 +17,8 @@ def test_no_command_is_left_out():
 
 
 @pytest.mark.slow
-def test_the_whole_benchmark_runs_at_the_tiny_shape(flags, folders, capsys):
-    gpu_job.main([*flags, "--encoder", folders("bert")])
+def test_every_command_runs_at_the_tiny_shape(flags, folders, capsys):
+    gpu_job.main([*flags, "--encoder", folders("bert"), "--only", "job", "debias", "export", "commands"])
     printed = capsys.readouterr().out
     assert re.search(r"\| Forward-IG +\| +\d.*batched transformers.*Floor", printed, re.DOTALL)
     assert set(re.findall(r"(?m)^(\w+): [\d.]+ s, ", printed)) == {kind.command for kind in COMMANDS}

@@ -22,9 +22,20 @@ def test_products_and_gradients_are_torchs_in_any_layout(rows, inputs, outputs, 
     torch.testing.assert_close(*(torch.autograd.grad(each, x, back) for each in (found, expected)))
 
 
+def test_without_bfloat16_units_products_and_gradients_are_float32s_rounded(monkeypatch):
+    monkeypatch.setattr("mechbias.model.kernels.cpu_has_bfloat16", lambda: False)
+    generator = torch.Generator().manual_seed(0)
+    x, weight, bias, back = (
+        torch.randn(shape, generator=generator).bfloat16() for shape in ((5, 64), (32, 64), (32,), (5, 32))
+    )
+    found = linear(x.requires_grad_(), weight, bias)
+    torch.testing.assert_close(found, F.linear(x.float(), weight.float(), bias.float()).bfloat16())
+    torch.testing.assert_close(torch.autograd.grad(found, x, back)[0], (back.float() @ weight.float()).bfloat16())
+
+
 def test_the_last_positions_of_a_batch_share_one_product():
     """As in generation. A batched product would copy the whole vocabulary's weights for each row."""
-    states, weight = torch.ones(8, 5, 16, dtype=torch.bfloat16), torch.ones(100, 16, dtype=torch.bfloat16)
+    states, weight = torch.ones(8, 5, 16, dtype=torch.float16), torch.ones(100, 16, dtype=torch.float16)
     with FlopCounterMode(display=False) as counter:
         linear(states[:, -1:], weight)
     assert list(counter.get_flop_counts()["Global"]) == [torch.ops.aten.mm]
