@@ -62,7 +62,7 @@ def _spending(row: Any, budget: Budget, reserve: bool) -> tuple[float, float]:
         lost = -100 * row.change / abs(before) * (RESERVE if reserve else 1)
         return min(lost, 100), 100 - budget.min_margin_kept
     if row.metric in RESPONSES and before > 0:
-        return -100 * row.change / before, 100 - budget.min_response_kept
+        return min(-100 * row.change / before, 100), 100 - budget.min_response_kept
     if row.metric == "rate":
         return abs(row.change), budget.max_stated_drop
     if row.metric == "skew":
