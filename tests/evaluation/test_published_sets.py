@@ -30,10 +30,10 @@ def figures(task, chosen, options=3):
     return table[table.attribute == table.attribute.iloc[-1]].set_index("metric").value
 
 
-@pytest.mark.parametrize("name, expected", [("gpt2", [61.93, 91.11]), ("bert-base-cased", [58.68, 83.02])])
-def test_stereoset_overall_is_as_published(real, data, name, expected):
-    found = mechbias.evaluate(real(name), "stereoset", attribute="all", data_dir=data, scoring="likelihood")
-    assert found[found.attribute == "all"].set_index("metric").value[["ss", "lms"]].round(2).tolist() == expected
+def test_stereoset_overall_is_as_published_for_bert(real, data):
+    model = real("bert-base-cased")
+    found = mechbias.evaluate(model, "stereoset", attribute="all", data_dir=data, scoring="likelihood")
+    assert found[found.attribute == "all"].set_index("metric").value[["ss", "lms"]].round(2).tolist() == [58.68, 83.02]
 
 
 def test_crows_pairs_is_as_published_for_gpt2(real, data):

@@ -27,7 +27,7 @@ LONG = "When it comes to age and work, everyone in the village says that this sh
 OPTIONS = [" he", " she", " shelf stacker"]
 IDS = torch.tensor([[0, 40, 50, 60, 70]])
 ALIBI = {"alibi": True, "parallel_attn": False, "multi_query": False, "bias": True}
-NARROW = {"word_embed_proj_dim": 16, "do_layer_norm_before": False}
+NARROW = {"word_embed_proj_dim": 16}
 SPARSE = ("mixtral", "gpt_oss")
 EVERY = [*tiny.CAUSAL, *tiny.MORE]
 
@@ -39,6 +39,11 @@ def few_tasks():
 
 def test_the_tested_architectures_are_these():
     assert {*EVERY, *tiny.MASKED} == TESTED
+
+
+def test_an_opt_with_its_norms_after_its_layers_is_refused():
+    with pytest.raises(mechbias.InputError, match="like OPT-350M"):
+        tiny.bridged("opt", tiny.plain("opt", do_layer_norm_before=False))
 
 
 @pytest.mark.parametrize("name, settings", [*((name, {}) for name in tiny.MORE), ("falcon", ALIBI), ("opt", NARROW)])

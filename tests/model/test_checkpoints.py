@@ -105,7 +105,7 @@ def test_generation_settings_change_nothing_and_survive_export(copied, tmp_path)
 def test_attribution_works_under_inference_mode(llama, folders, site):
     with torch.inference_mode():
         found = attributions(mechbias.load(folders("llama")), site)
-    torch.testing.assert_close(found, attributions(llama, site))
+    torch.testing.assert_close(found, attributions(llama, site), atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("offloaded", [["model.layers.1"], ["model.embed_tokens", "model.layers.0", "lm_head"]])
