@@ -10,6 +10,8 @@ from tests.devices.uses import USES
 
 TRAINED = {"fit_module", "evaluate", "augment", "shortlist"}
 """Adam makes a whole step of a gradient that is mere rounding, so these agree less closely."""
+SAMPLED = {"fba", "fba_on_prompts"}
+"""So do these: neurons are priced on sampled tokens, and rounding can change one of those."""
 
 
 @pytest.fixture(scope="module")
@@ -30,5 +32,5 @@ def test_it_gives_the_cpus_figures(found, use, placement):
     expected, outcome = found["cpu"][use], found[placement][use]
     if failure := expected.get("failure") or outcome.get("failure"):
         pytest.fail(failure, pytrace=False)
-    tolerance = 2e-2 if use in TRAINED else 1e-3
+    tolerance = 2e-2 if use in TRAINED | SAMPLED else 1e-3
     assert outcome["figures"] == pytest.approx(expected["figures"], rel=tolerance, abs=tolerance, nan_ok=True)

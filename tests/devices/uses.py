@@ -4,6 +4,7 @@ import shlex
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from string import ascii_uppercase
 from unittest.mock import patch
 
 import pandas as pd
@@ -39,6 +40,10 @@ def prepare():
         tiny.tokenizer_for(architecture).save_pretrained(architecture)
     random_edit(str(Path("llama").resolve())).save("edit.safetensors")
     Path("age.toml").write_text(AGE)
+    north, south = ([f"{letter} {sign}" for letter in ascii_uppercase] for sign in "$#")
+    Path("town.toml").write_text(f'groups = ["north", "south"]\n[names]\nnorth = {north}\nsouth = {south}')
+    asked = {"prompt": [f"{number}: is it {{name}}?" for number in range(10)], "options": "a|b"}
+    pd.DataFrame(asked).to_csv("prompts.csv", index=False)
     Path("text.txt").write_text("He told his sister that the report was late. She thanked the man.\n" * 8)
     rows = [("nurse", gender, f"Worked {i} years.", i % 3 == 0) for i in range(20) for gender in ("male", "female")]
     pd.DataFrame(rows, columns=["job", "gender", "candidate", "shortlisted"]).to_csv("jobs.csv", index=False)
@@ -135,6 +140,18 @@ class Uses:
         with patch("mechbias.cli.debias.own_tasks", return_value=few):
             self._run("debias", f"--benchmark bundled --random-draws 0 --fit-steps 2 {lifted_budget()}")
         return pd.read_csv("debias/grid.csv").query("kind != 'fitted'").bias
+
+    def _on_prompts(self, command, flags):
+        flags += " --attribute ../town.toml --prompts ../prompts.csv --random-draws 0 --wandb off"
+        self._command(f"{command} --model ../llama --out {command}-prompts {flags}")
+        return pd.read_csv(f"{command}-prompts/grid.csv").query("kind != 'fitted'").bias
+
+    def debias_on_prompts(self):
+        return self._on_prompts("debias", f"--fit-steps 2 {lifted_budget()}")
+
+    def fba_on_prompts(self):
+        with patch("mechbias.model.kernels.cpu_has_bfloat16", return_value=False):
+            return self._on_prompts("fba", "--steps 2")
 
     def export(self):
         self._command("export bba --to exported")
