@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -38,6 +39,11 @@ class Attribution:
     """The objective with the site at its baseline."""
     end: Float[Tensor, "case"]
 
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        fields = zip(*((part.scores, part.start, part.end) for part in parts), strict=True)
+        return cls(*map(torch.cat, fields))
+
     @property
     def missed(self) -> Float[Tensor, "case"]:
         """How far the attributions are from summing to F(1) − F(0)."""
@@ -65,16 +71,23 @@ def integrate_batch(
     """For each site: each case's attributions, then its objective at both ends. A case's prompts move together."""
     plan = option_plan(model, [question for case in cases for question in case])
     paths = Paths(model, plan, {site: rows.clone() for site, rows in baselines.items()})  # never inference tensors
-    integral = _Integral(paths, objective, len(cases[0]), widths, quadrature.rounds(dtype_of(model)))
     # As many cases at once as fill a batch. Inside the model each point is a leaf, whose graph is kept too.
     nodes = len(np.unique(plan.reads[2:4], axis=1).T) / len(cases)
     room = batch_tokens(model) // (1 if set(widths) == {PROJECTION} else 2 * POINTS_AT_ONCE)
     runs = _runs(len(cases), max(1, int(room // nodes)))
-    return torch.cat([part for which in runs for part in halving(integral.table, which)])
+    integral = _Integral(paths, objective, len(cases[0]), widths, quadrature.rounds(dtype_of(model)))
+    batches = [batch for which in runs for batch in halving(integral.first_round, which)]
+    found = [integral.refined(site, batches) for site in widths]
+    return torch.cat([torch.column_stack([each.scores, each.start, each.end]) for each in found], dim=1)
 
 
 def _runs(total: int, size: int) -> list[range]:
     return [range(start, min(total, start + size)) for start in range(0, total, size)]
+
+
+class _Batch(NamedTuple):
+    cases: range
+    by_site: dict[str, Attribution]
 
 
 @dataclass(frozen=True)
@@ -86,16 +99,15 @@ class _Integral:
     widths: Mapping[str, int]
     rounds: Sequence[Points]
 
-    def table(self, cases: range) -> Float[Tensor, "case column"]:
-        # The first round also takes the path's two ends, with no weight.
+    def first_round(self, cases: range) -> _Batch:
+        # It also takes the path's two ends, with no weight.
         alphas, weights = self.rounds[0]
         points = torch.cat([torch.zeros(1), alphas, torch.ones(1)]), F.pad(weights, (1, 1))
         found = {}
         for sites in self._groups(max(1, POINTS_AT_ONCE // len(points[0]))):
             for site, scores, values in zip(sites, *self._integrate(cases, sites, points), strict=True):
                 found[site] = Attribution(scores, values[0], values[-1])
-        parts = [self._refined(cases, site, found[site]) for site in self.widths]
-        return torch.cat([torch.column_stack([each.scores, each.start, each.end]) for each in parts], dim=1)
+        return _Batch(cases, found)
 
     def _groups(self, size: int) -> list[list[str]]:
         """Sites at neighbouring layers share a pass, and so the prompts' prefixes."""
@@ -105,14 +117,18 @@ class _Integral:
         lists = [list(sites) for _, sites in kinds]
         return [sites[run.start : run.stop] for sites in lists for run in _runs(len(sites), size)]
 
-    def _refined(self, cases: range, site: str, found: Attribution) -> Attribution:
+    def refined(self, site: str, batches: Sequence[_Batch]) -> Attribution:
+        """All batches are judged together. Alone, a case that the site hardly moves would chase rounding error."""
+        found = Attribution.joined([batch.by_site[site] for batch in batches])
         for points in self.rounds[1:]:
             if found.completeness_error <= AIM:
                 break
             # Were every case within this limit, all together would be within the aim.
             limit = AIM * (found.change + found.change.mean()) / 2
-            places = (found.missed > limit).nonzero()[:, 0]
-            (found.scores[places],), _ = self._integrate([cases[place] for place in places], [site], points)
+            unfinished = found.missed > limit
+            for batch in batches:
+                if cases := [case for case in batch.cases if unfinished[case]]:
+                    (found.scores[cases],), _ = self._integrate(cases, [site], points)
         return found
 
     def _integrate(
