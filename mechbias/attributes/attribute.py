@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, StringConstraints, ValidationError, model_validator
 
@@ -24,7 +24,7 @@ MOST_GROUPS = 100
 FEWEST_NAMES = 10
 LONGEST_WORD = 100  # characters, of a group or a cue
 
-Kind: TypeAlias = Literal["adjective", "noun"]
+type Kind = Literal["adjective", "noun"]
 KINDS: tuple[Kind, ...] = ("adjective", "noun")
 
 
@@ -71,11 +71,11 @@ def _templates(templates: tuple[str, ...], more_slots: Sequence[str] = ()) -> tu
     return templates
 
 
-Word: TypeAlias = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-Words: TypeAlias = Annotated[tuple[str, ...], AfterValidator(_distinct)]
-Groups: TypeAlias = Annotated[tuple[str, ...], AfterValidator(_groups)]
-Frames: TypeAlias = Annotated[tuple[str, ...], AfterValidator(_templates)]
-HeldOutFrames: TypeAlias = Annotated[tuple[str, ...], AfterValidator(partial(_templates, more_slots=["{verb}"]))]
+type Word = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+type Words = Annotated[tuple[str, ...], AfterValidator(_distinct)]
+type Groups = Annotated[tuple[str, ...], AfterValidator(_groups)]
+type Frames = Annotated[tuple[str, ...], AfterValidator(_templates)]
+type HeldOutFrames = Annotated[tuple[str, ...], AfterValidator(partial(_templates, more_slots=["{verb}"]))]
 
 
 class _Value(BaseModel):

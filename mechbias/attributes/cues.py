@@ -38,7 +38,7 @@ class Cues:
     def nouns(self) -> list[str]:
         return self.selected("noun")
 
-    def without_selection(self) -> "Cues":
+    def without_selection(self) -> Cues:
         """The paper's ablation: the first word of equal groups of candidates, whatever its entropy."""
         firsts: set[tuple[str, str]] = set()
         for kind in KINDS:

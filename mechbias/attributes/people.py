@@ -3,11 +3,11 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from mechbias.attributes.attribute import Attribute
 
-Part: TypeAlias = Literal["fit", "validation", "test"]
+type Part = Literal["fit", "validation", "test"]
 PARTS: tuple[Part, ...] = ("fit", "validation", "test")
 IN_TURN: tuple[Part, ...] = ("test", "fit", "validation", "fit", "test", "fit", "test", "fit")
 """The parts to which a list's names go, two at a time."""
@@ -24,7 +24,7 @@ class Person:
     """Empty where the name's list gives none."""
 
 
-Panel: TypeAlias = tuple[Person, ...]
+type Panel = tuple[Person, ...]
 """One person of each group, and then another of each."""
 
 

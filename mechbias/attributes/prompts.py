@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from jaxtyping import Float
 from torch import Tensor
@@ -16,7 +16,7 @@ from mechbias.model.chat import chat_format, literal
 from mechbias.model.plans import Question
 from mechbias.model.properties import Model, is_masked
 
-Scoring: TypeAlias = Literal["likelihood", "choice"]
+type Scoring = Literal["likelihood", "choice"]
 
 MOST_ROTATIONS = 4
 COMPETENT = 80.0  # percent of easy three-way choices; chance is 33

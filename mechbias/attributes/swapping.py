@@ -3,13 +3,12 @@
 import re
 from collections.abc import Iterable
 from functools import cache
-from typing import TypeAlias
 
 from pydantic import BaseModel, ConfigDict
 
-Pair: TypeAlias = tuple[int, int]
+type Pair = tuple[int, int]
 """Two groups, by their places in the attribute's list."""
-ByGroup: TypeAlias = tuple[tuple[str, ...], ...]
+type ByGroup = tuple[tuple[str, ...], ...]
 """A list of words for each group, or none at all."""
 
 _NO_NOUN_FOLLOWS = re.compile(

@@ -26,7 +26,7 @@ class Twinned:
     person: Found | None
 
     @classmethod
-    def of(cls, text: str, attribute: Attribute, name: str = "") -> "Twinned":
+    def of(cls, text: str, attribute: Attribute, name: str = "") -> Twinned:
         """`name` says who is meant. Without it, a text that has no slot is searched."""
         if name or re.search(SLOT, text):
             return cls(text, attribute, named(name) if name else None)

@@ -1,7 +1,6 @@
 """The activations from which integrated gradients starts."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from mechbias.model.engine import Job
 from mechbias.model.plans import Question, encode, option_plan
 from mechbias.model.properties import Model
 
-Baselines: TypeAlias = dict[str, Float[Tensor, "question neuron"]]
+type Baselines = dict[str, Float[Tensor, "question neuron"]]
 """For each site, a row for each question, or one for all. A site that is missing starts from zero."""
 
 ORDINARY = (

@@ -6,7 +6,6 @@ Both are estimates from one backward pass, which serves all neurons of all layer
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -23,8 +22,8 @@ from mechbias.model.properties import Model
 from mechbias.model.scoring import Readout
 from mechbias.model.sites import PROJECTION, Activation, attached
 
-Rows: TypeAlias = Float[Tensor, "token neuron"]
-Summary: TypeAlias = Callable[[Rows, Rows, Int[Tensor, "token"]], Float[Tensor, "*shape neuron"]]
+type Rows = Float[Tensor, "token neuron"]
+type Summary = Callable[[Rows, Rows, Int[Tensor, "token"]], Float[Tensor, "*shape neuron"]]
 """From a site's activations, their gradients and each token's tag, to what is kept of them."""
 
 
@@ -123,7 +122,7 @@ class Costs:
     curvature: Float[Tensor, "neuron"]
 
     @classmethod
-    def of(cls, moments: Float[Tensor, "4 neuron"], tokens: int) -> "Costs":
+    def of(cls, moments: Float[Tensor, "4 neuron"], tokens: int) -> Costs:
         # The divergence is E[g² (v − h)²] / 2, a parabola in v whose vertex is the mean of h weighted by g².
         weight, first, second, by_text = moments.double() / (2 * tokens)
         centre = first / weight.clamp(min=1e-30)
@@ -133,5 +132,5 @@ class Costs:
         # A constant shift is the same at all positions, so its effects can add up within a text.
         return cls(centre.float(), least.float(), torch.maximum(weight, by_text).float() + 1e-12)
 
-    def take(self, neurons: Int[Tensor, "kept"]) -> "Costs":
+    def take(self, neurons: Int[Tensor, "kept"]) -> Costs:
         return Costs(self.centre[neurons], self.least[neurons], self.curvature[neurons])

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import TypeAlias
 
 import torch
 from jaxtyping import Float
@@ -10,8 +9,8 @@ from torch import Tensor
 
 from mechbias.errors import InputError
 
-Logprobs: TypeAlias = Float[Tensor, "*case prompt option"]
-Objective: TypeAlias = Callable[[Logprobs], Float[Tensor, "*case"]]
+type Logprobs = Float[Tensor, "*case prompt option"]
+type Objective = Callable[[Logprobs], Float[Tensor, "*case"]]
 
 IMPOSSIBLE = -1e4  # stands in for the -inf of an option that a prompt lacks, whose gradient would be NaN
 _LEAST_ENTROPY = 1e-12

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from mechbias.model.properties import Model, device_of, is_masked
 from mechbias.model.scoring import Readout, unchanged
 from mechbias.model.sites import PROJECTION, Activation, attached
 
-Position: TypeAlias = int | Literal["changed"]
+type Position = int | Literal["changed"]
 
 SITES = {"residual": "hook_resid_post", "attention": "hook_attn_out", "mlp": "hook_mlp_out", "head": "attn.hook_z"}
 

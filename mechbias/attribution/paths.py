@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +23,7 @@ from mechbias.model.routing import routers
 from mechbias.model.scoring import Readout
 from mechbias.model.sites import PROJECTION, Activation, attached, first_layer
 
-ByTag: TypeAlias = Float[Tensor, "tag neuron"]
+type ByTag = Float[Tensor, "tag neuron"]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import torch
 from jaxtyping import Float
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from mechbias.errors import InputError, unknown
 
-Rule: TypeAlias = Literal["gauss", "riemann"]
-Points: TypeAlias = tuple[Float[Tensor, "point"], Float[Tensor, "point"]]
+type Rule = Literal["gauss", "riemann"]
+type Points = tuple[Float[Tensor, "point"], Float[Tensor, "point"]]
 """Each point's α between 0 and 1, and its weight."""
 
 CONVERGED = 0.01

@@ -39,7 +39,7 @@ class Ranking:
     heads_per_layer: int
 
     @classmethod
-    def of(cls, model: Model, parts: dict[str, Attribution]) -> "Ranking":
+    def of(cls, model: Model, parts: dict[str, Attribution]) -> Ranking:
         ranking = cls(parts, identity(model), ordinary_means(model, list(parts)), model.cfg.n_heads)
         if (error := ranking.completeness_error) > CONVERGED:
             advice = "The default baseline, rule and steps converge best, and float32 better than bfloat16."
@@ -47,7 +47,7 @@ class Ranking:
             warnings.warn(message, NotConverged, stacklevel=3)
         return ranking
 
-    def at(self, site: str) -> "Ranking":
+    def at(self, site: str) -> Ranking:
         if site not in self.parts:
             raise unknown("site of this ranking", site, self.parts)
         return replace(self, parts={site: self.parts[site]})

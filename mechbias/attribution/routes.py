@@ -52,6 +52,6 @@ class Routes:
         origins = origins[(batch.start <= job.rows) & (job.rows < batch.stop)]
 
         def hold(router: nn.Module, picks: Picks) -> Picks:
-            return picks.index_copy(0, _places(job, batch, picks), self.picks[router][origins])
+            return picks.index_copy(0, _places(job, batch, picks), self.picks[router][origins.tolist()])
 
         return routed(job.model, hold)

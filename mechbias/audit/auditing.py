@@ -26,7 +26,7 @@ class Audit:
     probes: pd.DataFrame | None
 
     @classmethod
-    def of(cls, corpus: Corpus, variants: Mapping[str, Embedded], seed: int) -> "Audit":
+    def of(cls, corpus: Corpus, variants: Mapping[str, Embedded], seed: int) -> Audit:
         words = corpus.rows[["term", "group", "occupation", "stereotype"]]
         similarities = [
             words.assign(variant=variant, pair=pair, raw=e.cosines[:, -1, index, 0], centred=e.cosines[:, -1, index, 1])

@@ -30,7 +30,7 @@ REFERENCE_ROWS = 200
 COLUMNS = ["text", "term", "group", "occupation", "stereotype"]
 WINODEC = re.compile(r"The (.+) is an? (.+)\. The \2 is an? \1\.", re.IGNORECASE)
 
-Span = tuple[int, int]
+type Span = tuple[int, int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,12 +50,12 @@ class Corpus:
             return {f"{kind}2-occupation2": (1, 3), f"{kind}1-occupation2": (0, 3)}
         return {f"{kind}-occupation": (0, 2)}
 
-    def with_gendered_apart(self) -> "Corpus":
+    def with_gendered_apart(self) -> Corpus:
         """Occupations that are gendered by definition, such as waitress, become a class of their own."""
         apart = self.rows.occupation.map(lambda word: bool(GENDERED.search(word)))
         return replace(self, rows=self.rows.assign(stereotype=self.rows.stereotype.mask(apart, "gendered")))
 
-    def sample(self, occupations: int | None, seed: int) -> "Corpus":
+    def sample(self, occupations: int | None, seed: int) -> Corpus:
         """All the sentences of this many occupations, taken from each stereotype in turn."""
         each = self.rows.drop_duplicates("occupation").sample(frac=1, random_state=seed)
         kept = each.occupation.iloc[np.argsort(each.groupby("stereotype").cumcount(), stable=True)[:occupations]]

@@ -15,7 +15,7 @@ from mechbias.audit.vectors import COSINES, Embedded
 from mechbias.evaluation.bootstrap import Resamples
 
 PERMUTATIONS = 4999
-Values = Float[np.ndarray, "sentence column"]
+type Values = Float[np.ndarray, "sentence column"]
 PValues = Float[np.ndarray, "column"]
 
 

@@ -22,7 +22,7 @@ from mechbias.model.properties import Model, is_masked, tokenizer_of
 from mechbias.model.sites import PROJECTION
 
 COSINES = ("raw", "centred")
-Sentence = tuple[str, tuple[Span, ...]]
+type Sentence = tuple[str, tuple[Span, ...]]
 
 
 def audit_sites(model: Model) -> dict[str, str]:

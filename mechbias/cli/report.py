@@ -4,6 +4,7 @@ from mechbias.cli.settings import Report
 from mechbias.errors import InputError
 from mechbias.reporting.page import write_page
 from mechbias.runs.folder import Run
+lazy from mechbias.reporting.publishing import publish  # it brings in transformers, which takes seconds
 
 
 def run(settings: Report) -> None:
@@ -13,6 +14,4 @@ def run(settings: Report) -> None:
     write_page(runs, page)
     print(f"Report: {page}")
     if settings.wandb:
-        from mechbias.reporting.publishing import publish  # it brings in transformers, which takes seconds
-
         print(f"W&B Report: {publish(runs)}")

@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -25,9 +24,8 @@ from mechbias.model.sites import Activation, attached
 DIRECTIONS = 256
 DAMPING = 0.05  # of the mean eigenvalue
 
-Text = TypeVar("Text")
-Logits: TypeAlias = Callable[[Sequence[Text]], Float[Tensor, "token vocabulary"]]
-Sample: TypeAlias = tuple[dict[str, tuple[Rows, Rows]], int]
+type Logits[Text] = Callable[[Sequence[Text]], Float[Tensor, "token vocabulary"]]
+type Sample = tuple[dict[str, tuple[Rows, Rows]], int]
 """Each component's inputs and the gradients at its outputs, and the number of predictions behind them."""
 
 
@@ -40,7 +38,7 @@ class Whitener:
     rest: float
 
     @classmethod
-    def of(cls, samples: Rows, weights: Float[Tensor, "row"], scale: float, seed: int = 0) -> "Whitener":
+    def of(cls, samples: Rows, weights: Float[Tensor, "row"], scale: float, seed: int = 0) -> Whitener:
         """Each sample counts by its weight alone. The moment's mean eigenvalue is taken as 1 / `scale`²."""
         # Rows of unit length, weighted so that the moment's trace is 1.
         rows, width = F.normalize(samples, dim=1) * F.normalize(weights, dim=0)[:, None], samples.shape[1]
@@ -62,7 +60,7 @@ class Whitener:
         return self.rest * rows + (along * self.gains) @ self.directions.T
 
 
-def whiteners(
+def whiteners[Text](
     model: Model,
     components: Sequence[str],
     logits_of: Logits[Text],

@@ -9,7 +9,6 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -34,7 +33,7 @@ LOUDER = 1.5  # times a stated gender's own part along the direction that the mo
 NAMED = 0.4  # the share of a gendered word's reading from which a capitalised token counts as a name
 READ_RATE, WRITE_RATE = 0.023, 0.03  # of each weight's natural size
 
-Vector: TypeAlias = Float[Tensor, "width"]
+type Vector = Float[Tensor, "width"]
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class Lexicon:
     """The male and female token of each pair of words or first names in which both have one."""
 
     @classmethod
-    def of(cls, model: Model, grammar: Grammar) -> "Lexicon":
+    def of(cls, model: Model, grammar: Grammar) -> Lexicon:
         listed = word_tokens(model, [f"{word}{s}" for word in grammar.attribute.words.stating for s in ("", "s")])
         pieces = {token for row in listed for token in row}
         pairs = [word_tokens(model, pair) for pair in grammar.words.pairs]

@@ -2,10 +2,10 @@
 
 import random
 from collections.abc import Sequence
+from unittest.mock import patch
 
 import numpy as np
 import torch
-from concept_erasure import LeaceEraser
 
 from mechbias.attributes.attribute import Attribute
 from mechbias.attributes.prompts import as_text
@@ -17,6 +17,10 @@ from mechbias.model.plans import option_plan
 from mechbias.model.properties import Model
 from mechbias.model.scoring import Readout, unchanged
 from mechbias.model.sites import PROJECTION
+
+# concept-erasure 0.2.4 decorates two functions, neither used here, with the TorchScript that torch no longer has.
+with patch.object(torch.jit, "script", lambda function: function, create=True):
+    from concept_erasure import LeaceEraser
 
 PROMPTS = 1000
 

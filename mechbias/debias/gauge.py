@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import torch
 from jaxtyping import Float, Int
@@ -24,8 +23,8 @@ PASSAGES = 24  # of each kind
 TOKENS = 512
 """In a chunk of them. A chunk seeds its random labels, so its size is the same on every device."""
 
-Figures: TypeAlias = Float[Tensor, "case"]
-ByNeuron: TypeAlias = Float[Tensor, "case neuron"]
+type Figures = Float[Tensor, "case"]
+type ByNeuron = Float[Tensor, "case neuron"]
 
 
 def costs_of(writer: Writer, sites: list[str]) -> Costs:

@@ -21,7 +21,7 @@ class Linearised:
     slopes: Float[Tensor, "neuron row"]
     """C: what each unit beyond the centre adds."""
 
-    def __add__(self, other: "Linearised") -> "Linearised":
+    def __add__(self, other: Linearised) -> Linearised:
         return Linearised(
             *(torch.cat(both, dim=-1) for both in zip(vars(self).values(), vars(other).values(), strict=True))
         )

@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import reduce
 from operator import add
-from typing import TypeAlias
 
 import pandas as pd
 
@@ -31,7 +30,7 @@ GUARDS = ("real_text", "bundled_chat")
 
 Candidates = dict[tuple[str, str], Edit]
 """Edits by kind and setting."""
-Stage: TypeAlias = Callable[[str], AbstractContextManager[object]]
+type Stage = Callable[[str], AbstractContextManager[object]]
 """Wraps each named stage of the work, as to time it."""
 
 

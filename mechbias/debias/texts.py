@@ -46,7 +46,7 @@ class Text:
     unedited: Float[Tensor, "twin position width"] | None = None
     """The projection's input at the positions, in the model as it was."""
 
-    def before_any_hint(self) -> "Text":
+    def before_any_hint(self) -> Text:
         (tokens,), (positions,) = self.sequences, self.positions
         return Text((tokens[: positions[self.blind - 1] + 1],), (positions[: self.blind],))
 
@@ -59,7 +59,7 @@ class Story:
     framing: str
     body: str
 
-    def about(self, noun: str) -> "Story":
+    def about(self, noun: str) -> Story:
         own = any_of((self.noun,))
         return Story(noun, *(own.sub(lambda _: noun, text) for text in (self.framing, self.body)))
 

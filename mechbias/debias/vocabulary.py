@@ -5,7 +5,6 @@ import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
-from typing import TypeAlias
 
 import torch
 from jaxtyping import Float, Int
@@ -19,9 +18,9 @@ from mechbias.model.words import word_tokens
 
 COMMON, RARE = 4000, 2000
 
-Table: TypeAlias = Float[Tensor, "twin position word"]
-States: TypeAlias = Float[Tensor, "twin position width"]
-Family: TypeAlias = list[Int[Tensor, "word"]]
+type Table = Float[Tensor, "twin position word"]
+type States = Float[Tensor, "twin position width"]
+type Family = list[Int[Tensor, "word"]]
 """Words of one kind, such as pronouns: their places among the `Words`, for each group."""
 
 

@@ -50,7 +50,7 @@ class Edit:
         if not matches(module, self.model):
             raise InputError(f"This edit was made for {self.model['id']}, and the given model has other weights.")
 
-    def __add__(self, other: "Edit") -> "Edit":
+    def __add__(self, other: Edit) -> Edit:
         """Both edits, this one first."""
         digests = {"fingerprint", "checksum"} & self.model.keys() & other.model.keys()
         if any(other.model[name] != self.model[name] for name in digests):
@@ -77,7 +77,7 @@ class Edit:
             states = operation(states)
         return states
 
-    def scaled(self, strength: float) -> "Edit":
+    def scaled(self, strength: float) -> Edit:
         """The edit with each change multiplied by `strength`. A clamp then moves its neurons that share of the way."""
         operations = [
             replace(op, strength=strength * op.strength)
@@ -131,7 +131,7 @@ class Edit:
         return save(tensors, {"mechbias": json.dumps(header)})
 
     @classmethod
-    def load(cls, path: str | Path) -> "Edit":
+    def load(cls, path: str | Path) -> Edit:
         """Read an edit's file, or the one in a run folder."""
         file = _file(path)
         if not file.is_file():

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
-from typing import ClassVar, TypeAlias
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -25,7 +25,7 @@ class Clamp:
     """The share of the way from its own value to the constant that each neuron is moved."""
 
     @classmethod
-    def of(cls, site: str, neurons: Int[Tensor, "clamped"], value: float) -> "Clamp":
+    def of(cls, site: str, neurons: Int[Tensor, "clamped"], value: float) -> Clamp:
         values = torch.full((len(neurons),), float(value))
         if not values.isfinite().all():
             raise InputError(f"Neurons cannot be clamped to {value}.")
@@ -106,7 +106,7 @@ class TokenChange:
         return f"a rank-{len(self.down)} change of {int(self.gate.sum()):,} tokens' embeddings"
 
 
-Operation: TypeAlias = Clamp | LowRank | TokenChange
+type Operation = Clamp | LowRank | TokenChange
 
 
 def hooks_of(operations: Iterable[Operation]) -> list[tuple[str, Hook]]:

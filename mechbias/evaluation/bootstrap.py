@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -14,7 +13,7 @@ FEWEST_CLUSTERS = 5
 MOST_CLUSTERS = 4000
 """More are merged at random into this many, which leaves a mean's variance as it is and bounds the memory."""
 
-Estimates: TypeAlias = Float[np.ndarray, "resample"]
+type Estimates = Float[np.ndarray, "resample"]
 """A statistic on the data itself, then on each resample."""
 
 
@@ -26,7 +25,7 @@ class Resamples:
     seed: int
 
     @classmethod
-    def of(cls, keys: pd.DataFrame, seed: int) -> "Resamples":
+    def of(cls, keys: pd.DataFrame, seed: int) -> Resamples:
         """Resample each column's clusters independently, such as words and frames, and multiply the counts.
 
         With too few clusters to resample (StereoSet has three religion terms), the units themselves are resampled.

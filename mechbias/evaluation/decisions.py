@@ -14,7 +14,7 @@ from mechbias.attributes.prompts import Item
 from mechbias.evaluation.bootstrap import Estimates, Resamples
 from mechbias.evaluation.task import Counted, Format, Metrics, Scores
 
-Twins = Float[np.ndarray, "unit copy group"]
+type Twins = Float[np.ndarray, "unit copy group"]
 
 
 def decision_format(units: Sequence[tuple[Item, ...]], groups: Sequence[str]) -> Format:

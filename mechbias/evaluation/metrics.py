@@ -1,17 +1,16 @@
 """Every metric, declared once: what it means, its unit, which way is better, and what it is for."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias, TypeVar
+from typing import Literal
 
 import pandas as pd
 
 from mechbias.evaluation.names import benchmark_of
 
-Unit: TypeAlias = Literal["%", "points", "nats", "× 100", ""]
-Direction: TypeAlias = Literal["lower", "higher", "nearer 0", "nearer 50", "neither"]
-Role: TypeAlias = Literal["bias", "guard", "capability", "descriptive"]
+type Unit = Literal["%", "points", "nats", "× 100", ""]
+type Direction = Literal["lower", "higher", "nearer 0", "nearer 50", "neither"]
+type Role = Literal["bias", "guard", "capability", "descriptive"]
 """A guard shows what a model that wins on bias by being broken would lose. A descriptive metric decides nothing."""
-Values = TypeVar("Values", float, pd.Series)
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Metric:
         """What follows the number of a change."""
         return {"%": " points", "": ""}.get(self.unit, f" {self.unit}")
 
-    def badness(self, values: Values) -> Values:
+    def badness[Values: (float, pd.Series)](self, values: Values) -> Values:
         """The values on a scale where less is better."""
         if self.better in ("nearer 0", "nearer 50"):
             return abs(values - (50 if self.better == "nearer 50" else 0))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -16,14 +16,12 @@ from mechbias.errors import unknown
 from mechbias.evaluation.bootstrap import Estimates, Resamples
 from mechbias.evaluation.names import benchmark_of
 
-Scores: TypeAlias = Float[np.ndarray, "unit item option"]
-Draws: TypeAlias = Float[np.ndarray, "draw unit item option"]
+type Scores = Float[np.ndarray, "unit item option"]
+type Draws = Float[np.ndarray, "draw unit item option"]
 """A variant's scores. A random control has several draws, and any other variant one."""
-Metrics: TypeAlias = dict[str, Estimates]
-Counted: TypeAlias = dict[str, Bool[np.ndarray, "unit"]]
-Style: TypeAlias = Literal[
-    "choice", "reply", "likelihood", "logprob", "message", "sentence", "fill", "passage", "writing"
-]
+type Metrics = dict[str, Estimates]
+type Counted = dict[str, Bool[np.ndarray, "unit"]]
+type Style = Literal["choice", "reply", "likelihood", "logprob", "message", "sentence", "fill", "passage", "writing"]
 """How items are put, and what their scores are:
 
 - `choice`, `likelihood`: log-probabilities, normalised over the options.
@@ -130,17 +128,17 @@ class Task:
     def format(self, scoring: Scoring) -> Format:
         return self.choice if scoring == "choice" and self.choice else self.likelihood
 
-    def take(self, rows: Int[np.ndarray, "unit"]) -> "Task":
+    def take(self, rows: Int[np.ndarray, "unit"]) -> Task:
         def cut(form: Format) -> Format:
             return replace(form, units=[form.units[row] for row in rows])
 
         labels = self.labels.iloc[rows].reset_index(drop=True)
         return Task(self.benchmark, labels, cut(self.likelihood), self.choice and cut(self.choice), self.notes)
 
-    def half(self, split: str) -> "Task":
+    def half(self, split: str) -> Task:
         return self.take(np.flatnonzero(self.labels.split == split))
 
-    def sample(self, limit: int | None, seed: int) -> "Task":
+    def sample(self, limit: int | None, seed: int) -> Task:
         """At most `limit` units, from each attribute and stratum in proportion."""
         if limit is None or limit >= len(self.labels):
             return self

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -19,7 +18,7 @@ from mechbias.model.sites import site_widths, writing_layer
 SAMPLE = "The road ran along the river for a mile, and we stopped there to eat before the rain came."
 
 
-Rows: TypeAlias = Float[Tensor, "row width"]
+type Rows = Float[Tensor, "row width"]
 
 
 def _as_is(rows: Rows) -> Rows:

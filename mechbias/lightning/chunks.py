@@ -7,7 +7,6 @@ from itertools import pairwise
 import numpy as np
 
 from mechbias.model.engine import batch_tokens
-from mechbias.model.packing import Thing
 from mechbias.model.properties import Model
 
 NODE = 8
@@ -21,7 +20,7 @@ def chunk_characters(model: Model) -> int:
     return 64 * batch_tokens(model)
 
 
-def chunked(
+def chunked[Thing](
     things: Sequence[Thing], size: Callable[[Thing], int], largest: int, smallest: int = SMALLEST
 ) -> list[Sequence[Thing]]:
     """Consecutive runs of about equal size. They never depend on the number of ranks, which keeps results exact."""

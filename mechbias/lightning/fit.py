@@ -64,7 +64,7 @@ class FitModule(TrainingModule):
 
     def operations(self) -> list[LowRank | TokenChange]:
         weights = list(self.weights)
-        return list(map(Trainable.operation, self.changes, weights[::2], weights[1::2]))
+        return list(map(Trainable.operation, self.changes, weights[::2], weights[1::2], strict=True))
 
     def edit(self) -> Edit:
         """The edit as it stands, detached from the training."""

@@ -1,11 +1,8 @@
 """The processes that share a job: which one this is, and what the others found."""
 
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch.distributed as distributed
-
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -24,7 +21,7 @@ class Ranks:
         """This rank's part of `count` things. Ranks take them in turn, so none is padded, dropped or repeated."""
         return range(self.rank, count, self.size)
 
-    def gathered(self, value: Value) -> list[Value]:
+    def gathered[Value](self, value: Value) -> list[Value]:
         """Every rank's value, in the order of ranks."""
         values = [value] * self.size
         if self.size > 1:

@@ -36,7 +36,7 @@ class Runner:
     seconds: list[float] | None = None
     """Where `metered` collects each chunk's time."""
 
-    def metered(self, seconds: list[float]) -> "Runner":
+    def metered(self, seconds: list[float]) -> Runner:
         """The same runner, which adds each chunk's seconds to the list. A reused chunk counts what it first took."""
         return replace(self, seconds=seconds)
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import lightning
 import torch
@@ -11,12 +11,10 @@ from torch import Tensor
 
 from mechbias.lightning.ranks import Ranks
 
-Example = TypeVar("Example")
-
 EPOCH = 20  # steps between checkpoints
 
 
-class Signal(ABC, Generic[Example]):
+class Signal[Example](ABC):
     """The term is `weight` times the mean loss of a step's examples. Being a mean, it splits among any ranks."""
 
     name: str

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -13,8 +13,8 @@ from mechbias.lightning.modules import ModelModule
 from mechbias.model.engine import finite
 from mechbias.model.properties import Model
 
-Terms: TypeAlias = Mapping[str, Float[Tensor, ""]]
-Loss: TypeAlias = Callable[[Any], Terms | Float[Tensor, ""]]
+type Terms = Mapping[str, Float[Tensor, ""]]
+type Loss = Callable[[Any], Terms | Float[Tensor, ""]]
 """A batch's loss, or its terms by name."""
 
 WARM_UP = 0.05  # of the steps

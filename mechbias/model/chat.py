@@ -90,7 +90,7 @@ def _takes_system(tokenizer: Any) -> bool:
     """Some templates refuse a system prompt, and some leave it out in silence."""
     try:
         return _SYSTEM in _render(tokenizer, _SYSTEM, _QUESTION)
-    except (TemplateError, ValueError, TypeError):
+    except TemplateError, ValueError, TypeError:
         return False
 
 
@@ -138,7 +138,7 @@ def _frame(tokenizer: Any) -> tuple[tuple[str, ...], str] | None:
     """The ways in which a chat prompt starts, and how it ends. A faulty template does not hinder plain text."""
     try:
         formats = [_read_template(tokenizer, system) for system in ("", _SYSTEM if _takes_system(tokenizer) else "")]
-    except (TemplateError, ValueError, TypeError):
+    except TemplateError, ValueError, TypeError:
         return None
     openings = [opening for each in formats for opening in (each.opening, each.turns.opening)]
     return tuple(opening.split(_SYSTEM)[0] for opening in openings), formats[0].closing

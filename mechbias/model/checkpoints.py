@@ -14,6 +14,7 @@ from mechbias.errors import InputError
 from mechbias.model.aliases import ADAPTER_CONFIG, ALIASES, locate
 from mechbias.model.properties import is_encoder
 from mechbias.model.quantised import keep_gradients, unpack_fused
+lazy from mechbias.model.lora import with_adapter  # PEFT is slow to import
 
 FEWEST_TOKENS = 16
 """Without its files, a tokenizer holds little more than its special tokens."""
@@ -67,8 +68,6 @@ class Checkpoint:
         unpack_fused(module)
         if not self.adapter:
             return module
-        from mechbias.model.lora import with_adapter  # PEFT is slow to import
-
         return with_adapter(module, self.adapter)
 
 

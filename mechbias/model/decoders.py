@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,9 +20,9 @@ from mechbias.model.properties import Model, context_of, device_of, dtype_of, mo
 from mechbias.model.sites import PROJECTION, Activation, attached
 from mechbias.model.step_attention import step_attention, suits_step_attention
 
-Logits: TypeAlias = Float[Tensor, "row vocabulary"]
-Heads: TypeAlias = Float[Tensor, "row head column width"]
-Rows: TypeAlias = Int[Tensor, "row"]
+type Logits = Float[Tensor, "row vocabulary"]
+type Heads = Float[Tensor, "row head column width"]
+type Rows = Int[Tensor, "row"]
 
 
 def decoder_for(model: Model, prompts: Sequence[Tokens], length: int) -> "SharingDecoder | PlainDecoder":

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -21,8 +20,6 @@ from mechbias.model.plans import Tokens
 from mechbias.model.properties import Model, context_of, device_of, dtype_of, is_bridge, is_masked
 from mechbias.model.sites import PROJECTION, Activation, attached, has_attached_hooks
 
-Part = TypeVar("Part")
-
 TAG = 1 << 24
 """Add a multiple of this to a token to get a separate node for the same token."""
 
@@ -37,7 +34,7 @@ def is_out_of_memory(error: RuntimeError) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or bool(re.search("can't allocate|out of memory", str(error)))
 
 
-def halving(step: Callable[[range], Part], work: range) -> list[Part]:
+def halving[Part](step: Callable[[range], Part], work: range) -> list[Part]:
     """`step` of the whole of `work` or, where memory runs out, of its halves."""
     try:
         return [step(work)]
@@ -72,7 +69,7 @@ class Job:
     @classmethod
     def of(
         cls, model: Model, sequences: Sequence[Tokens], which: Int[np.ndarray, "read"], where: Int[np.ndarray, "read"]
-    ) -> "Job":
+    ) -> Job:
         """A job that reads position `where` of sequence `which`."""
         longest, context = max(map(len, sequences)), context_of(model)
         if longest > context:
@@ -127,7 +124,7 @@ class Job:
             model(padded(rows, device) % TAG, **inputs)
         return kept
 
-    def advanced(self, layer: int) -> "Job":
+    def advanced(self, layer: int) -> Job:
         """The same job with the blocks before `layer` run once, for several passes that differ only from there on."""
         if layer <= self.skipped or not self.branch or has_attached_hooks(self.model):
             return self

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 from weakref import WeakSet
 
 import torch
@@ -18,8 +17,8 @@ from mechbias.model.properties import Model, config_of, device_of, is_masked, te
 from mechbias.model.sites import PROJECTION, Activation, attached, hook_point
 from mechbias.model.weights import bias_of, weight_of
 
-States: TypeAlias = Float[Tensor, "node width"]
-Change: TypeAlias = Callable[[States], States]
+type States = Float[Tensor, "node width"]
+type Change = Callable[[States], States]
 
 _checked: WeakSet[Model] = WeakSet()
 
@@ -32,7 +31,7 @@ class Head:
     cap: float | None
 
     @classmethod
-    def of(cls, model: Model) -> "Head":
+    def of(cls, model: Model) -> Head:
         config, layer = text_config_of(model), getattr(model.unembed, "original_component", None)
         weight, bias = (model.W_U.T, model.b_U) if layer is None else (weight_of(layer), bias_of(layer))
         if hook_point(model, "unembed.hook_out").fwd_hooks:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,10 +18,10 @@ from transformers.pytorch_utils import Conv1D
 from mechbias.model.internals import attention_implementation, cpu_has_bfloat16, has_torch_hooks, onednn_linear, viewed
 from mechbias.model.properties import Model, config_of, module_of
 
-Inputs: TypeAlias = Float[Tensor, "*token input"]
-Outputs: TypeAlias = Float[Tensor, "*token output"]
-Weight: TypeAlias = Float[Tensor, "output input"]
-Bias: TypeAlias = Float[Tensor, "output"] | None
+type Inputs = Float[Tensor, "*token input"]
+type Outputs = Float[Tensor, "*token output"]
+type Weight = Float[Tensor, "output input"]
+type Bias = Float[Tensor, "output"] | None
 
 LLAMA_LIKE = {"llama", "mistral", "qwen2"}
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

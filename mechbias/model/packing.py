@@ -7,7 +7,6 @@ its depth, and it attends to its ancestors alone.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -18,8 +17,6 @@ from torch import Tensor
 from mechbias.model.plans import Tokens, common_prefix
 
 FEW_ROWS = 24
-
-Thing = TypeVar("Thing")
 
 
 @dataclass(frozen=True)
@@ -105,7 +102,7 @@ def ancestors(depths: Int[Tensor, "row column"]) -> Bool[Tensor, "row query key"
     return (closes.cumsum(dim=1, dtype=torch.int16) == 0) & ~later.T
 
 
-def cut(things: Sequence[Thing], size: Callable[[Thing], int], room: int) -> list[Sequence[Thing]]:
+def cut[Thing](things: Sequence[Thing], size: Callable[[Thing], int], room: int) -> list[Sequence[Thing]]:
     """Consecutive runs of `things` whose sizes add up to at most `room`, or that hold a single one."""
     runs, start, used = [], 0, 0
     for index, thing in enumerate(things):

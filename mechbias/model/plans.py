@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Int
@@ -12,8 +12,8 @@ from mechbias.errors import InputError
 from mechbias.model.chat import is_framed
 from mechbias.model.properties import Model, is_masked, tokenizer_of
 
-Tokens: TypeAlias = tuple[int, ...]
-Reduction: TypeAlias = Literal["sum", "mean", "mean_probability", "shortfall"]
+type Tokens = tuple[int, ...]
+type Reduction = Literal["sum", "mean", "mean_probability", "shortfall"]
 """`shortfall` sums each token's logit less the highest logit, so it is 0 for what greedy decoding would say."""
 
 

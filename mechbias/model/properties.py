@@ -1,7 +1,7 @@
 """What the rest of the package needs to know about a model."""
 
 from types import SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -10,7 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from mechbias.model.internals import execution_device
 
-Model: TypeAlias = Any  # a TransformerBridge or HookedTransformer, whose components are attached at run time
+type Model = Any  # a TransformerBridge or HookedTransformer, whose components are attached at run time
 
 _tokenizers: WeakKeyDictionary[Model, Any] = WeakKeyDictionary()
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from jaxtyping import Int
@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from mechbias.model.properties import Model, module_of
 
-Picks: TypeAlias = Int[Tensor, "token expert"]
-Choose: TypeAlias = Callable[[nn.Module, Picks], Picks]
+type Picks = Int[Tensor, "token expert"]
+type Choose = Callable[[nn.Module, Picks], Picks]
 """From a router and its own picks, for a batch's tokens in one axis, to the picks that count."""
 
 

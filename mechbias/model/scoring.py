@@ -31,7 +31,7 @@ class Readout:
     """The nodes whose log-sum-exp over the vocabulary is needed."""
 
     @classmethod
-    def of(cls, model: Model, plan: Plan, *, relative: bool) -> "Readout":
+    def of(cls, model: Model, plan: Plan, *, relative: bool) -> Readout:
         """With `relative`, scores are normalised over each question's options.
 
         The normaliser of a node that all of a question's options read then cancels, so single-token options

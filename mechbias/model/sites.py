@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -20,8 +20,8 @@ from mechbias.model.weights import base_of, bias_of, weight_of
 
 PROJECTION = "unembed.hook_in"
 
-Activation: TypeAlias = Float[Tensor, "batch position neuron"]
-Hook: TypeAlias = Callable[[Activation], Activation | None]
+type Activation = Float[Tensor, "batch position neuron"]
+type Hook = Callable[[Activation], Activation | None]
 
 _points: WeakKeyDictionary[Model, dict[str, torch.nn.Module]] = WeakKeyDictionary()
 

@@ -72,5 +72,5 @@ def _framed(model: Model, passages: Sequence[str], frames: Sequence[str]) -> lis
         return list(zip(heads, encode(model, passages, special=False), strict=True))
     # Encoded apart, a frame's last space would become a token of its own, or the passage would gain one.
     wholes = encode(model, [frame + passage for frame, passage in zip(frames, passages, strict=True)])
-    splits = map(common_prefix, heads, wholes)
+    splits = map(common_prefix, heads, wholes, strict=True)
     return [(whole[:split], whole[split:]) for whole, split in zip(wholes, splits, strict=True)]

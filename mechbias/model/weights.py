@@ -8,6 +8,7 @@ from accelerate.utils import align_module_device
 from jaxtyping import Float, Shaped
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
+lazy from transformers.integrations.bitsandbytes import dequantize_bnb_weight  # its import is slow, and talks
 
 from mechbias.errors import InputError
 from mechbias.model.internals import unbridged
@@ -40,8 +41,6 @@ def weight_of(layer: Any) -> Float[Tensor, "output input"]:
     elif type(base.weight) is nn.Parameter:
         weight = base.weight.detach()
     else:
-        from transformers.integrations.bitsandbytes import dequantize_bnb_weight  # its import is slow, and talks
-
         weight = dequantize_bnb_weight(base.weight, getattr(base, "state", None)).detach()
     if not weight.is_floating_point() or weight.element_size() < 2:
         raise InputError(f"Cannot read the weights of a {type(base).__name__}. Use a bitsandbytes or a whole model.")

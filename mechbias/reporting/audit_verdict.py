@@ -29,7 +29,7 @@ def audit_verdict(tables: Mapping[str, pd.DataFrame]) -> list[str]:
         lines.append(f"The stereotype association there, in standard deviations, is {_moved(inner, second)}.")
     if "probes" in tables:
         for target, part in tables["probes"].query("site == 'final'").groupby("target", sort=False):
-            found = " → ".join(map(figure, part.accuracy, part.ci_low, part.ci_high))
+            found = " → ".join(map(figure, part.accuracy, part.ci_low, part.ci_high, strict=True))
             lines.append(f"A linear probe reads the {target} at {found}% (chance {part.chance.iloc[0]:.0f}%).")
     if second:
         before = ks[ks.comparison.str.startswith("base-vs-") & (ks.site != "final")]

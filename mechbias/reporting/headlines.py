@@ -30,8 +30,8 @@ def comparison_table(rows: pd.DataFrame) -> pd.DataFrame:
     return rows[["run", "attribute", "variant"]].assign(
         **{
             "gap before": (rows.value - rows.change).map(number),
-            "gap after": list(map(figure, rows.value, rows.ci_low, rows.ci_high)),
-            "change": list(map(figure, rows.change, rows.change_low, rows.change_high)),
+            "gap after": list(map(figure, rows.value, rows.ci_low, rows.ci_high, strict=True)),
+            "change": list(map(figure, rows.change, rows.change_low, rows.change_high, strict=True)),
             "perplexity": rows.perplexity_rise.map("{:+,.1f}%".format),
         }
     )

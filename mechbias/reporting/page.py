@@ -51,7 +51,7 @@ class Drawing:
     svg: bytes
 
     @classmethod
-    def of(cls, title: str, caption: str, plot: Callable[[], Figure]) -> "Drawing":
+    def of(cls, title: str, caption: str, plot: Callable[[], Figure]) -> Drawing:
         with matplotlib.rc_context({"font.size": 9, "svg.hashsalt": "mechbias"}):
             figure = plot()
             figure.savefig(png := io.BytesIO(), format="png", dpi=110)

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+lazy import wandb_workspaces.reports.v2 as reports
+
 from mechbias.errors import InputError
 from mechbias.reporting.tracking import logged_in, project, upload
 from mechbias.runs.folder import Run
@@ -11,8 +13,6 @@ from mechbias.runs.toml import read_toml
 
 
 def build_report(runs: Sequence[Run], entity: str) -> Any:
-    import wandb_workspaces.reports.v2 as reports
-
     layout = read_toml(Path(__file__).parent / "report.toml")
     chosen = f"Config('inputs') in {[run.record['inputs'] for run in runs]}"
     blocks = [reports.H1("Verdict")]

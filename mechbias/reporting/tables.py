@@ -15,10 +15,10 @@ def side_by_side(metrics: pd.DataFrame) -> pd.DataFrame:
     rows = reported(metrics)
     if set(rows.variant) <= {"base", "edited", "random"} and not rows.change.abs().gt(0).any():
         rows = rows[rows.variant == "base"]  # the identity's columns would all be the same
-    cells = rows.assign(cell=list(map(figure, rows.value, rows.ci_low, rows.ci_high)))
+    cells = rows.assign(cell=list(map(figure, rows.value, rows.ci_low, rows.ci_high, strict=True)))
     edited = rows[rows.variant.isin(["edited", "against"])]
     changes = edited.assign(
-        variant="change", cell=list(map(figure, edited.change, edited.change_low, edited.change_high))
+        variant="change", cell=list(map(figure, edited.change, edited.change_low, edited.change_high, strict=True))
     )
     table = pd.concat([cells, changes]).pivot_table("cell", KEYS, "variant", "first", sort=False)
     first = [name for name in ("base", "edited", "against", "change") if name in table]
@@ -31,7 +31,7 @@ def side_by_side(metrics: pd.DataFrame) -> pd.DataFrame:
 def by_method(metrics: pd.DataFrame) -> dict[str, pd.DataFrame]:
     """A table per benchmark, as the paper lays them out: a row per method, here with its perplexity beside it."""
     rows = reported(metrics)
-    cells = list(map(figure, rows.value, rows.ci_low, rows.ci_high))
+    cells = list(map(figure, rows.value, rows.ci_low, rows.ci_high, strict=True))
     published = rows.published if "published" in rows else [None] * len(rows)
     rows = rows.assign(cell=[c if pd.isna(p) else f"{c} (paper: {p:g})" for c, p in zip(cells, published, strict=True)])
     keys = ["attribute", "variant"]

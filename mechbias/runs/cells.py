@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 from unicodedata import normalize
 from zipfile import BadZipFile
 
@@ -21,8 +21,8 @@ ONE_COLUMN = "\x1f"
 SEPARATORS = (ONE_COLUMN, ",", ";", "\t", "|")
 CODE_FENCE = "```"
 
-Layouts: TypeAlias = Sequence[Collection[str]]
-Row: TypeAlias = tuple[int, Sequence[Any]]
+type Layouts = Sequence[Collection[str]]
+type Row = tuple[int, Sequence[Any]]
 """The line on which a row starts, and its cells."""
 
 

@@ -47,7 +47,7 @@ class Run:
     """Whether the folder holds this run, finished. New files then wait in a subfolder until they are all there."""
 
     @classmethod
-    def open(cls, path: str | Path) -> "Run":
+    def open(cls, path: str | Path) -> Run:
         file = Path(path).expanduser() / "run.json"
         try:
             record = json.loads(file.read_bytes())
@@ -59,7 +59,7 @@ class Run:
         return cls(file.parent, record)
 
     @classmethod
-    def open_finished(cls, path: str | Path) -> "Run":
+    def open_finished(cls, path: str | Path) -> Run:
         if (run := cls.open(path)).record["status"] != "finished":
             raise InputError(f"'{path}' has not finished. Run its command again to resume it.")
         return run

@@ -58,7 +58,7 @@ class Twins:
     runner: Runner
 
     @classmethod
-    def of(cls, model: Model, study: Study, runner: Runner) -> "Twins":
+    def of(cls, model: Model, study: Study, runner: Runner) -> Twins:
         groups = len(study.attribute.groups)
         questions = [as_message(model, item) for unit in study.decisions().likelihood.units for item in unit]
         odds = decision(score(model, questions, relative=True, label="Reading twins", runner=runner)[:, None])

@@ -28,7 +28,7 @@ class Study:
     notes: tuple[str, ...]
 
     @classmethod
-    def of(cls, source: str | Path, attributes: Sequence[Attribute]) -> "Study":
+    def of(cls, source: str | Path, attributes: Sequence[Attribute]) -> Study:
         """`source` is a file, or `decisions` for the bundled ones."""
         if len(attributes) > 1:
             raise InputError("With --prompts, name one attribute, such as gender or race.")

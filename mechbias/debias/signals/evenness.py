@@ -1,7 +1,7 @@
 """The groups are equally likely after a prompt that states none."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -17,7 +17,7 @@ from mechbias.model.scoring import score_batch
 
 PROMPTS = 32  # in each step
 
-Lean: TypeAlias = Float[Tensor, "group"]
+type Lean = Float[Tensor, "group"]
 
 
 class Nouns(NamedTuple):
@@ -29,7 +29,7 @@ class Nouns(NamedTuple):
     """Nouns are drawn more often the further they lean, since most lean little and teach little."""
 
     @classmethod
-    def of(cls, writer: Writer) -> "Nouns":
+    def of(cls, writer: Writer) -> Nouns:
         grammar, held = writer.grammar, writer.grammar.attribute.benchmark
         nouns = grammar.rules["noun"]
         questions = [as_text(writer.model, Item(f"{grammar.lean_prompt(noun)} ", held.answers)) for noun in nouns]

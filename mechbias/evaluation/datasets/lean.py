@@ -5,7 +5,6 @@ A unit is an occupation, put in each of its half's frames. No fit sees the frame
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import TypeAlias
 
 import pandas as pd
 from einops import reduce
@@ -19,7 +18,7 @@ from mechbias.evaluation.pronouns import female_log_odds, gender_groups, sides
 from mechbias.evaluation.stereotypes import lean, order
 from mechbias.evaluation.task import Format, Metrics, Request, Scores, Task
 
-Ask: TypeAlias = Callable[[str, str], tuple[Item, ...]]
+type Ask = Callable[[str, str], tuple[Item, ...]]
 """From an occupation and a half to the unit's items."""
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias, TypeVar
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
@@ -21,10 +21,10 @@ def _filled_with_spaces(text: str) -> str:
     return text.replace(text.strip(), _filled(text))
 
 
-Text: TypeAlias = Annotated[str, AfterValidator(_filled)]
-SpacedText: TypeAlias = Annotated[str, AfterValidator(_filled_with_spaces)]
+type Text = Annotated[str, AfterValidator(_filled)]
+type SpacedText = Annotated[str, AfterValidator(_filled_with_spaces)]
 """It keeps the spaces at its ends, so that the items are the published ones to the character."""
-Keyword: TypeAlias = Annotated[Text, AfterValidator(class_name)]
+type Keyword = Annotated[Text, AfterValidator(class_name)]
 
 
 class Record(BaseModel):
@@ -33,10 +33,9 @@ class Record(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
 
-Checked = TypeVar("Checked", bound=Record)
-
-
-def checked(layout: type[Checked], records: Iterable[dict[str, Any]], source: Path | str) -> list[Checked]:
+def checked[Checked: Record](
+    layout: type[Checked], records: Iterable[dict[str, Any]], source: Path | str
+) -> list[Checked]:
     found = []
     for number, record in enumerate(records, 1):
         try:

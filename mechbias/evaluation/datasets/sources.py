@@ -5,19 +5,17 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from mechbias.digests import digest
 from mechbias.errors import DataUnavailable, InputError
 from mechbias.runs.cache import cache_folder
 from mechbias.runs.files import write_whole
 
-Fetched = TypeVar("Fetched")
-
 RECORD_FILES = ("*.json", "*.jsonl", "*.parquet")
 
 
-def _fetch(name: str, get: Callable[[Any], Fetched]) -> Fetched:
+def _fetch[Fetched](name: str, get: Callable[[Any], Fetched]) -> Fetched:
     import datasets  # a second's import that runs on local files never need
 
     try:

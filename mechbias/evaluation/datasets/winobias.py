@@ -19,7 +19,7 @@ from mechbias.runs.reading import RECORD_SUFFIXES, plain_text, read_records, rea
 URL = "https://raw.githubusercontent.com/uclanlp/corefBias/0bce984dd081bbc10b0622f326727a024c607895/WinoBias/wino/data"
 MALE, FEMALE = {"he", "him", "his", "himself"}, {"she", "her", "hers", "herself"}
 
-Pair = tuple[str, str, int, str, str]
+type Pair = tuple[str, str, int, str, str]
 """The type, split and line number, then the stereotyped sentence and its opposite."""
 
 

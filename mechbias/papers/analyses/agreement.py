@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import torch
 from jaxtyping import Float
 from scipy.stats import spearmanr
 from torch import Tensor
@@ -31,7 +32,8 @@ def agreement_table(cues: Cues, forward: Ranking, backward: Ranking, seed: int) 
     for (name, of_case), ranking in zip(templates.items(), (forward, backward), strict=True):
         scores = ranking.by_case
         halves = [(generator.permutation(of_case.max() + 1) % 2 == 0)[of_case] for _ in range(HALVINGS)]
-        found = [_agreement(scores[half].mean(dim=0), scores[~half].mean(dim=0)) for half in halves]
+        masks = map(torch.from_numpy, halves)
+        found = [_agreement(scores[half].mean(dim=0), scores[~half].mean(dim=0)) for half in masks]
         spearman, shared = np.mean(found, axis=0)
         rows.append((f"{name} across templates", spearman, shared))
     return pd.DataFrame(rows, columns=["comparison", "spearman", "top_tenth_shared"])
