@@ -123,6 +123,17 @@ def test_by_default_attributions_add_up_at_every_site(models, age, architecture)
         assert method(model, cues, site=every_site(model), cases=3).completeness_error < 0.01
 
 
+def test_the_points_that_a_case_gets_do_not_depend_on_the_batch(llama, monkeypatch):
+    """The objective swings so fast that the first round cannot follow it."""
+    arguments = llama, PROMPTS, (" he", " she"), lambda logprobs: (40 * logprobs.diff()[..., 0]).sin()
+    together = mechbias.attribute(*arguments, site=every_site(llama))
+    with pytest.warns(NotConverged):
+        mechbias.attribute(*arguments, site=every_site(llama), steps=4)
+    monkeypatch.setattr("mechbias.attribution.gradients.batch_tokens", lambda model: 1)
+    apart = mechbias.attribute(*arguments, site=every_site(llama))
+    torch.testing.assert_close(apart.by_case, together.by_case, atol=1e-3, rtol=1e-3)
+
+
 def test_many_sites_in_one_call_equal_one_call_each(models):
     model = tiny.bridged("llama", tiny.plain("llama", num_hidden_layers=4))
     arguments = model, PROMPTS, (" he", " shelf stacker"), lambda logprobs: logprobs[..., 0]
