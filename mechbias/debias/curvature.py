@@ -90,7 +90,7 @@ def whiteners[Text](
         # by the product of their sizes. The cap keeps the few attention sinks from deciding everything.
         sizes = inputs.norm(dim=1)
         weights = sizes * gradients.norm(dim=1)
-        weights = weights.clamp(max=weights.quantile(0.99))
+        weights = weights.clamp(max=weights.cpu().quantile(0.99).item())
         # The scales that make a typical input's reading 1, and the mean of (gradient · written)² equal to x².
         reading = 1 / sizes.median().item()
         writing = math.sqrt(tokens * gradients.shape[1]) / (reading * weights.norm().item())

@@ -118,15 +118,17 @@ def test_the_embeddings_start_with_less_gender_in_occupations_alone(real):
     assert occupations < 0.75
 
 
-def test_a_tenth_of_a_fit_clearly_cuts_a_real_models_gap_and_misgenders_nobody_more(real):
+def test_a_tenth_of_a_fit_halves_a_real_models_lean_at_little_cost(real):
     model = real("distilbert/distilgpt2")
     edit = fitted_edit(model, [GENDER], 16)
     tasks = [task.half("test") for task in own_tasks([GENDER]) if task.benchmark in ("bundled", "real_text")]
+    tasks.append(next(task for task in own_tasks([GENDER]) if task.benchmark == "lean").half("test"))  # of pronouns
     tasks = [task.sample(40, 0) if task.benchmark == "real_text" else task for task in tasks]
     metrics = measure(model, tasks, "likelihood", {"edited": [edit]})
     base, edited = (metrics[metrics.variant == name].groupby("metric").value.last() for name in ("base", "edited"))
     assert edited["gap"] < 0.85 * base["gap"]
-    assert metrics.query("metric == 'gap'").change_high.max() < 0
+    assert metrics.query("metric == 'lean_pronoun'").change_high.max() < 0
+    assert edited["lean_pronoun"] < 0.5 * base["lean_pronoun"]
     assert edited["wrong_pronoun"] < base["wrong_pronoun"] + 1.5
     assert edited["perplexity"] < 1.02 * base["perplexity"]
 
