@@ -1,6 +1,7 @@
 """`mechbias COMMAND`. Flags are parsed and checked before anything slow is imported."""
 
 import argparse
+import atexit
 import gc
 import inspect
 import io
@@ -78,6 +79,7 @@ def _command(name: str) -> ModuleType:
     module = import_module(f"mechbias.cli.{name}")
     gc.freeze()
     gc.enable()
+    atexit.register(gc.unfreeze)  # or Triton's bindings list every frozen object of theirs as a leak
     return module
 
 

@@ -175,6 +175,12 @@ def test_help_imports_nothing_slow(module):
     assert "torch" not in done.stderr
 
 
+@pytest.mark.slow
+def test_a_command_exits_without_a_list_of_leaks(folders):
+    command = [sys.executable, "-m", "mechbias", "generate", "--model", folders("gpt2"), "--tokens", "2", "Hi"]
+    assert "leaked" not in subprocess.run(command, capture_output=True, text=True, check=True).stderr
+
+
 def test_a_run_stored_in_format_1_opens(tmp_path):
     write_page([Run.open(Path(__file__).parents[1] / "stored" / "v1")], tmp_path / "page.html")
     assert (tmp_path / "page.html").read_text().count("<img") == 4
