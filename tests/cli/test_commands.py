@@ -176,8 +176,9 @@ def test_help_imports_nothing_slow(module):
 
 
 @pytest.mark.slow
-def test_a_command_exits_without_a_list_of_leaks(folders):
-    command = [sys.executable, "-m", "mechbias", "generate", "--model", folders("gpt2"), "--tokens", "2", "Hi"]
+def test_a_command_exits_without_a_list_of_leaks(folders, age, tmp_path):
+    flags = ["--model", folders("gpt2"), "--attribute", age, "--out", tmp_path / "run", "--wandb", "off"]
+    command = [sys.executable, "-m", "mechbias", "evaluate", *flags]
     assert "leaked" not in subprocess.run(command, capture_output=True, text=True, check=True).stderr
 
 
