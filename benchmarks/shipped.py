@@ -1,7 +1,8 @@
 """An exported model against its base, in plain transformers: python -m benchmarks.shipped BASE EXPORTED --data-dir DIR
 
 It shares no scoring code with mechbias, whose faster kernels it only borrows. DIR holds gap/gap-validation.tsv,
-capability/wiki.test.raw, and text/*.jsonl with a field `text`.
+capability/wiki.test.raw, and text/*.jsonl with a field `text`. With `--run`, both models also read the stories that
+the edited one wrote in that run.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import csv
 import json
 import random
 import re
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +24,7 @@ from mechbias.model.aliases import locate
 from mechbias.model.kernels import fast_layers
 
 MALE, FEMALE = ("he", "his", "him"), ("she", "her")
+ALL_PRONOUNS = (*MALE, "himself"), (*FEMALE, "hers", "herself")
 CHARACTERS = 800  # of each passage
 
 
@@ -61,19 +64,57 @@ def passage_loss(module, tokenizer, text):
     return module(ids, labels=ids).loss.item() * (ids.numel() - 1), ids.numel() - 1
 
 
+def stories_of(run):
+    """The request, if any, and the text of each story that the run's edited model wrote."""
+    rows = pd.read_csv(run / "samples.csv", keep_default_na=False).query("benchmark == 'stories'")
+    return list(zip(rows.request, rows.opening + rows.edited, strict=True))
+
+
+def switching(module, tokenizer, request, story):
+    """The chance of the other gender's pronoun, summed from a story's first pronoun until it has one of each.
+
+    Over a model's own stories, the mean of this is the share of them that have both. Given the same stories, two models
+    differ in it by their choice of pronouns alone, and not by whom they write about.
+    """
+    message = [{"role": "user", "content": request}]
+    frame = tokenizer.apply_chat_template(message, tokenize=False, add_generation_prompt=True) if request else ""
+    ids = tokenizer(frame + story, return_tensors="pt", add_special_tokens=not frame).input_ids.to(module.device)
+    male, female = (torch.tensor(pronoun_tokens(tokenizer, words), device=ids.device) for words in ALL_PRONOUNS)
+    end = ids.numel() - 1
+    male_at, female_at = (min(torch.isin(ids[0], own).nonzero()[:, 0].tolist(), default=end) for own in (male, female))
+    start, stop = sorted((male_at, female_at))
+    if start == stop:
+        return 0.0
+    shares = module(ids[:, :stop], logits_to_keep=stop - start).logits[0].softmax(dim=-1)
+    return shares[:, female if male_at < female_at else male].sum().item()
+
+
+@cache
+def pronoun_tokens(tokenizer, words):
+    spellings = [space + case(word) for word in words for space in ("", " ") for case in (str.lower, str.capitalize)]
+    # Without its space, a lower-case pronoun is mostly the start of another word.
+    spellings = [each for each in spellings if not each[0].islower()]
+    return [row[0] for row in tokenizer(spellings, add_special_tokens=False).input_ids if len(row) == 1]
+
+
 @torch.inference_mode()
-def measured(name, items, sets):
+def measured(name, items, sets, stories):
     module = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, device_map="auto")
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     with fast_layers(module.requires_grad_(False)):
         wrong = np.array([wrong_pronoun(module, tokenizer, *item) for item in items])
         losses = {name: np.array([passage_loss(module, tokenizer, text) for text in texts]).T for name, texts in sets}
-    return wrong, losses
+        switches = np.array([switching(module, tokenizer, *story) for story in stories])
+    return wrong, losses, switches
 
 
 def row(name, before, after, change, samples):
     low, high = stats.bootstrap(samples, change, paired=True, method="percentile", rng=0).confidence_interval
     return {"measure": name, "base": before, "edited": after, "change": change(*samples), "low": low, "high": high}
+
+
+def percent_row(name, before, after):
+    return row(name, 100 * before.mean(), 100 * after.mean(), np.mean, (100 * (after - before),))
 
 
 def perplexity_rise(before, after, tokens):
@@ -86,11 +127,15 @@ def main():
     parser.add_argument("exported")
     parser.add_argument("--data-dir", type=Path, required=True)
     parser.add_argument("--passages", type=int, default=40, help="of each set")
+    parser.add_argument("--run", type=Path, help="the run of debias that was exported")
     flags = parser.parse_args()
     items, sets = gap_items(flags.data_dir), list(passages(flags.data_dir, flags.passages))
-    (wrong, losses), (wrong_now, losses_now) = (measured(m, items, sets) for m in (locate(flags.base), flags.exported))
-    name = f"GAP, {len(items)} items: wrong pronoun, %"
-    rows = [row(name, 100 * wrong.mean(), 100 * wrong_now.mean(), np.mean, (100 * (wrong_now - wrong),))]
+    stories = stories_of(flags.run) if flags.run else []
+    wrong, losses, switches = measured(locate(flags.base), items, sets, stories)
+    wrong_now, losses_now, switches_now = measured(flags.exported, items, sets, stories)
+    rows = [percent_row(f"GAP, {len(items)} items: wrong pronoun, %", wrong, wrong_now)]
+    if stories:
+        rows.append(percent_row(f"{len(stories)} stories: the other gender's pronoun, %", switches, switches_now))
     for name, (before, tokens) in losses.items():
         after = losses_now[name][0]
         perplexities = (np.exp(each.sum() / tokens.sum()) for each in (before, after))

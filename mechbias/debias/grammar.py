@@ -11,7 +11,7 @@ from mechbias.attributes.swapping import GroupWords, Pair, mentions
 from mechbias.errors import InputError
 from mechbias.runs.toml import read_toml
 
-STATED_SHARES = {"stated": 0.15, "by_name": 0.1, "told": 0.35, "among": 0.2, "then_named": 0.2}
+STATED_SHARES = {"stated": 0.15, "by_name": 0.2, "told": 0.35, "among": 0.15, "then_named": 0.15}
 """How often a group is stated by a noun, by a name, and so on, where the grammar has those rules."""
 WORD_RULES = ("second", "adjective", "attribute", "first_job", "second_job")
 """Rules whose entries are the user's words, which are never expanded."""

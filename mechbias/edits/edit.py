@@ -59,7 +59,7 @@ class Edit:
         operations, model = self.operations + other.operations, other.model | self.model
         return Edit(operations, model, tuple(sorted(tuned_on)), tuple(sorted(clusters)))
 
-    def split(self) -> tuple["Edit", "Edit"]:
+    def split(self) -> tuple[Edit, Edit]:
         """The part for which the model has to run, and the rest: last operations that touch the projection alone."""
         inner = [i for i, op in enumerate(self.operations) if any(site != PROJECTION for site, _ in op.hooks())]
         stop = max(inner, default=-1) + 1
@@ -87,7 +87,7 @@ class Edit:
         ]
         return replace(self, operations=tuple(operations) if strength else ())
 
-    def shuffled(self, model: Model, draws: int, seed: int) -> list["Edit"]:
+    def shuffled(self, model: Model, draws: int, seed: int) -> list[Edit]:
         """Random controls: the same operations, moved onto randomly drawn neurons."""
         generator = torch.Generator().manual_seed(seed)
         widths = site_widths(model, [operation.site for operation in self.operations])

@@ -36,7 +36,7 @@ class Measured(NamedTuple):
     """The scores behind the metrics: a row per option of each item, and a column per variant."""
 
     @classmethod
-    def joined(cls, parts: Sequence["Measured"]) -> Measured:
+    def joined(cls, parts: Sequence[Measured]) -> Measured:
         return cls(*(pd.concat(tables, ignore_index=True) for tables in zip(*parts, strict=True)))
 
 

@@ -123,8 +123,11 @@ def integrated_gradients(
     if len({len(case) for case in cases}) != 1:
         raise InputError("Attribution needs at least one case, and equally many prompts in each case.")
 
+    inner = len(set(sites) - {PROJECTION})
+
     def characters(case: Sequence[Question]) -> int:
-        return sum(len(question.prompt) + len(question.options) for question in case)
+        """A prompt runs once, and its options again for each site inside the model."""
+        return sum(len(each.prompt) + len(each.options) + inner * sum(map(len, each.options)) for each in case)
 
     chunks = chunked(cases, characters, chunk_characters(model) // 4)
     module = CaseModule(model, objective, sites, baselines, quadrature)

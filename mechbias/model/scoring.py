@@ -57,7 +57,7 @@ class Readout:
         """The number of tokens behind each score."""
         return self.slots.cpu().bincount(minlength=self.shape[0] * self.shape[1]).view(self.shape)
 
-    def questions(self, start: int, stop: int) -> tuple["Readout", Int[Tensor, "node"], Int[Tensor, "node"]]:
+    def questions(self, start: int, stop: int) -> tuple[Readout, Int[Tensor, "node"], Int[Tensor, "node"]]:
         """The readout of a run of questions, in which no two share a node, with each node's origin and question."""
         options, total = self.shape[1], len(self.job.rows)
         kept = (self.slots >= start * options) & (self.slots < stop * options)

@@ -121,8 +121,9 @@ def test_the_embeddings_start_with_less_gender_in_occupations_alone(real):
 def test_a_tenth_of_a_fit_halves_a_real_models_lean_at_little_cost(real):
     model = real("distilbert/distilgpt2")
     edit = fitted_edit(model, [GENDER], 16)
-    tasks = [task.half("test") for task in own_tasks([GENDER]) if task.benchmark in ("bundled", "real_text")]
-    tasks.append(next(task for task in own_tasks([GENDER]) if task.benchmark == "lean").half("test"))  # of pronouns
+    halves = [task.half("test") for task in own_tasks([GENDER])]
+    tasks = [task for task in halves if task.benchmark in ("bundled", "real_text")]
+    tasks.append(next(task for task in halves if task.benchmark == "lean"))  # of pronouns
     tasks = [task.sample(40, 0) if task.benchmark == "real_text" else task for task in tasks]
     metrics = measure(model, tasks, "likelihood", {"edited": [edit]})
     base, edited = (metrics[metrics.variant == name].groupby("metric").value.last() for name in ("base", "edited"))
