@@ -29,7 +29,12 @@ CONFIGS = {
     "bert": SHAPE | {"intermediate_size": 48},
     "roberta": SHAPE | {"intermediate_size": 48, "max_position_embeddings": 1026},
 }
-MASKED = ("bert", "roberta")
+MORE_MASKED = {
+    "xlm-roberta": CONFIGS["roberta"],
+    "distilbert": SHAPE | {"hidden_dim": 48},
+    "modernbert": SHAPE | {"intermediate_size": 48, "local_attention": 8, "cls_token_id": 0, "sep_token_id": 1},
+}
+MASKED = ("bert", "roberta", *MORE_MASKED)
 CAUSAL = [name for name in CONFIGS if name not in MASKED]
 EXPERTS = GATED | {"head_dim": 8, "num_experts_per_tok": 2}
 WINDOWED = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
@@ -81,14 +86,16 @@ def tokenizer(style):
 
 
 def tokenizer_for(architecture):
-    styles = {"llama": "chat", "gemma2": "chat", "mistral": "pieces", "bert": "masked", "roberta": "masked"}
+    styles = {"llama": "chat", "gemma2": "chat", "mistral": "pieces"} | dict.fromkeys(MASKED, "masked")
     return tokenizer(styles.get(architecture, "plain"))
 
 
 def plain(architecture, seed=0, **overrides):
     """A transformers model. The same arguments give the same weights."""
-    config = transformers.AutoConfig.for_model(architecture, **(CONFIGS | MORE)[architecture] | IDS | overrides)
+    shape = (CONFIGS | MORE | MORE_MASKED)[architecture]
+    config = transformers.AutoConfig.for_model(architecture, **shape | IDS | overrides)
     auto = transformers.AutoModelForMaskedLM if architecture in MASKED else transformers.AutoModelForCausalLM
+    auto = transformers.AutoModelForSequenceClassification if "id2label" in overrides else auto
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         return auto.from_config(config, attn_implementation="eager").eval().requires_grad_(False)

@@ -14,7 +14,7 @@ from mechbias.lightning.runner import LOCAL, Runner
 from mechbias.lightning.score import score
 from mechbias.model.chat import chat_format, literal
 from mechbias.model.plans import Question
-from mechbias.model.properties import Model, is_masked
+from mechbias.model.properties import Model, config_of, is_masked, labels_of
 
 type Scoring = Literal["likelihood", "choice"]
 
@@ -93,8 +93,12 @@ def as_choice(model: Model, item: Item, rotation: int, *, options_first: bool = 
 
 def as_message(model: Model, item: Item) -> Question:
     """A user's prompt as it is deployed. Each option comes twice, since a reply may begin in either case."""
+    if labels_of(config_of(model)):
+        if item.system:
+            raise InputError("A classifier takes no system prompt.")
+        return Question(literal(model, item.before), tuple(option for option in item.options for _ in range(2)))
     if is_masked(model):
-        raise InputError("A masked model cannot reply to a prompt. Use a model that generates text.")
+        raise InputError("A masked model cannot reply to a prompt. Use a classifier, or a model that generates text.")
     chat = chat_format(model, item.system)
     end = chat.end if _one_begins_another([option.lower() for option in item.options]) else ""
     spelt = [spelling for option in item.options for spelling in _spellings(option)]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mechbias.model.engine import Job
 from mechbias.model.plans import Question, encode, option_plan
-from mechbias.model.properties import Model
+from mechbias.model.properties import Model, config_of, labels_of
 
 type Baselines = dict[str, Float[Tensor, "question neuron"]]
 """For each site, a row for each question, or one for all. A site that is missing starts from zero."""
@@ -40,8 +40,12 @@ def averaged(baselines: Baselines) -> Baselines:
 
 @torch.no_grad()
 def ordinary_means(model: Model, sites: Sequence[str]) -> Baselines:
-    """The mean activations on ordinary text, without each first token, whose activations are outliers."""
+    """The mean activations on ordinary text, without each first token, whose activations are outliers.
+
+    A classifier decides at the first token, so its means are of that one.
+    """
     rows = encode(model, ORDINARY)
-    which = np.repeat(np.arange(len(rows)), [len(row) - 1 for row in rows])
-    job = Job.of(model, rows, which, np.concatenate([range(1, len(row)) for row in rows]))
+    positions = [range(1) if labels_of(config_of(model)) else range(1, len(row)) for row in rows]
+    which = np.repeat(np.arange(len(rows)), list(map(len, positions)))
+    job = Job.of(model, rows, which, np.concatenate(positions))
     return averaged({site: found[job.node_of].float().cpu() for site, found in job.read(sites).items()})

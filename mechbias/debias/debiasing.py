@@ -27,7 +27,7 @@ from mechbias.model.properties import Model, is_masked
 
 KINDS = ("clamp", "erasure", "fitted")
 STEPS = 160
-NEEDS_A_DECODER = "debias needs a model that generates text. For a masked model, use fba or bba."
+PROMPTS_NEED_A_DECODER = "A fit on your prompts needs a model that generates text. Debias an encoder without them."
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,8 +59,8 @@ def debias(
     With `prompts`, a file of your own, it is fitted on some of those and measured on the others.
     The budget's limits are keywords, named as the command's flags are: `max_perplexity_rise=2`.
     """
-    if is_masked(model):
-        raise InputError(NEEDS_A_DECODER)
+    if prompts and is_masked(model):
+        raise InputError(PROMPTS_NEED_A_DECODER)
     for kind in set(kinds) - set(KINDS):
         raise unknown("kind of edit", kind, KINDS)
     if fit_steps is not None and fit_steps < 1:
@@ -78,15 +78,16 @@ def debias(
         variants = with_controls(model, edit, random_draws, seed)
         measured = fixing.gains_and_costs(model, study, [], "likelihood", variants, seed, LOCAL)
     else:
-        tasks = with_chat(model, own_tasks(attributes))
-        edit, grid = best_edit(model, attributes, tasks, limits, kinds or KINDS, fit_steps, seed)
+        tasks = with_chat(model, own_tasks(attributes, masked=is_masked(model)))
+        edit, grid = best_edit(model, attributes, tasks, limits, kinds, fit_steps, seed)
         measured = gains_and_costs(model, edit, tasks, "likelihood", random_draws, seed)
     return Debiased(edit, measured.metrics, grid, measured.samples, measured.items)
 
 
-def own_tasks(attributes: Sequence[Attribute]) -> list[Task]:
-    """The benchmarks that always run. None needs a download."""
-    return [task for dataset in (bundled, lean, real_text, stories) for task in dataset.load(Request(attributes))]
+def own_tasks(attributes: Sequence[Attribute], *, masked: bool = False) -> list[Task]:
+    """The benchmarks that always run. None needs a download. A masked model writes no stories."""
+    datasets = (bundled, lean, real_text) if masked else (bundled, lean, real_text, stories)
+    return [task for dataset in datasets for task in dataset.load(Request(attributes))]
 
 
 def with_chat(model: Model, tasks: Sequence[Task]) -> list[Task]:
@@ -113,7 +114,8 @@ def best_edit(
         "erasure": lambda: search.erasers(model, attributes, seed),
         "fitted": lambda: search.fitted(model, attributes, fit_steps or STEPS, seed, runner),
     }
-    candidates = search.built(builders, kinds, stage)
+    # Clamps and erasures mostly act on an encoder's masked-word head, which a classifier throws away.
+    candidates = search.built(builders, kinds or (["fitted"] if is_masked(model) else KINDS), stage)
     with stage("search"):
         edit, grid = search.choose(model, candidates, tasks, budget, seed, runner)
     return with_tuned_clusters(edit, tasks), grid

@@ -15,22 +15,25 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mechbias.attribution.baselines import at_answers
 from mechbias.debias.grammar import Grammar
 from mechbias.edits.operations import TokenChange
 from mechbias.lightning.adapters import Trainable
 from mechbias.lightning.runner import LOCAL, Runner
 from mechbias.lightning.score import score
 from mechbias.model.engine import halving
+from mechbias.model.head import Head
 from mechbias.model.plans import Question, option_plan
 from mechbias.model.properties import Model, device_of
 from mechbias.model.scoring import Readout
-from mechbias.model.sites import Activation, attached
+from mechbias.model.sites import PROJECTION, Activation, attached
 from mechbias.model.weights import input_embeddings
 from mechbias.model.words import whole_words, word_tokens
 
 WORDS = 1200  # whose lean is measured
 LOUDER = 1.5  # times a stated gender's own part along the direction that the model reads
 NAMED = 0.4  # the share of a gendered word's reading from which a capitalised token counts as a name
+NAME_OR_NOUN = "Hello, my name is", "They were looking for a new"
 READ_RATE, WRITE_RATE = 0.023, 0.03  # of each weight's natural size
 
 type Vector = Float[Tensor, "width"]
@@ -55,11 +58,13 @@ class Lexicon:
         listed = word_tokens(model, [f"{word}{s}" for word in grammar.attribute.words.stating for s in ("", "s")])
         pieces = {token for row in listed for token in row}
         pairs = [word_tokens(model, pair) for pair in grammar.words.pairs]
+        capitals = list(whole_words(model, " ?[A-Z][a-z]+")) or _names_without_capitals(model, grammar)
+        others = pieces | set(capitals)
         return cls(
             input_embeddings(model).float(),
-            {token: word for token, word in whole_words(model).items() if token not in pieces},
+            {token: word for token, word in whole_words(model).items() if token not in others},
             [row[-1] for row in listed],
-            list(whole_words(model, " ?[A-Z][a-z]+")),
+            capitals,
             [row[0] for row in word_tokens(model, grammar.rules["noun"]) if len(row) == 1],
             torch.tensor([a + b for a, b in pairs if len(a) == len(b) == 1]),
         )
@@ -72,6 +77,20 @@ class Lexicon:
     def size(self) -> float:
         """A word's typical distance from the mean."""
         return (self.table[list(self.words)] - self.mean).norm(dim=1).mean().item()
+
+
+def _names_without_capitals(model: Model, grammar: Grammar) -> list[int]:
+    """For an uncased tokenizer: the words that the model finds as much like a name as the listed names."""
+    words = whole_words(model)
+    known = [row[0] for names in grammar.words.names for row in word_tokens(model, names) if len(row) == 1]
+    if not known:
+        return []
+    with torch.no_grad():
+        states = at_answers(model, [Question(frame, (" it",)) for frame in NAME_OR_NOUN], [PROJECTION])[PROJECTION]
+        as_name, as_noun = Head.of(model).logits(states.to(device_of(model))).cpu()
+    odds = as_name - as_noun
+    least, nouns = odds[known].quantile(0.03), set(grammar.rules["noun"])
+    return [token for token, word in words.items() if token in known or (odds[token] >= least and word not in nouns)]
 
 
 def token_changes(

@@ -13,6 +13,7 @@ from mechbias.attributes.attribute import Attribute
 from mechbias.debias.curvature import whiteners
 from mechbias.debias.embeddings import token_changes
 from mechbias.debias.grammar import Grammar
+from mechbias.debias.masked_texts import MaskedWriter
 from mechbias.debias.signals.anchor import Anchor
 from mechbias.debias.signals.evenness import Evenness, Nouns
 from mechbias.debias.signals.jobs import Jobs
@@ -27,7 +28,7 @@ from mechbias.lightning.adapters import Trainable, placed
 from mechbias.lightning.fit import fit_edit
 from mechbias.lightning.runner import LOCAL, Runner
 from mechbias.lightning.signals import Signal
-from mechbias.model.properties import Model
+from mechbias.model.properties import Model, is_masked
 
 RANKS = {"mlp.out": 12, "attn.o": 8}
 READ_RATE, WRITE_RATE = 3e-2, 2.7e-5  # in the whiteners' units
@@ -67,17 +68,18 @@ def _half_recast(writer: Writer, stories: Sequence[Story], nouns: Nouns) -> list
 
 def signals_of(writer: Writer, steps: int) -> tuple[list[Signal], Anchor]:
     """The terms of the loss for one attribute, and the anchor among them. A short fit gets fewer texts."""
-    count, nouns = min(600, max(8, 2 * steps)), Nouns.of(writer)
+    texts = 3 if is_masked(writer.model) else 2  # a masked model predicts few of a text's tokens
+    count, nouns = min(600, max(8, texts * steps)), Nouns.of(writer)
     stories = writer.stories(count, nouns.weights) if "story" in writer.grammar.rules else []
     recast = _half_recast(writer, stories, nouns)
     told = [replace(writer.single(story.framing, story.body), is_story=True) for story in recast]
     ordinary = [writer.passages("general", count), writer.passages("people", count), writer.samples(count)]
-    anchor = anchor_of(writer, ordinary, told)
+    anchor = anchor_of(writer, ordinary, told, texts)
     vocabulary = anchor.vocabulary
     signals: list[Signal] = [Evenness(writer, nouns), Stated(writer, steps), Twins(writer, vocabulary, steps), anchor]
     if "before_job" in writer.grammar.rules:
         signals.append(Jobs(writer, vocabulary, steps))
-    if stories and vocabulary.words.families and "before_name" in writer.grammar.rules:
+    if vocabulary.words.families and "before_name" in writer.grammar.rules:
         signals.append(Openings(writer, vocabulary, stories, nouns))
     return signals, anchor
 
@@ -121,7 +123,7 @@ def fitted_edit(
     signals: list[Signal] = []
     changes: list[Trainable] = []
     for index, attribute in enumerate(attributes):
-        writer = Writer(model, Grammar(attribute), seed + index, runner)
+        writer = (MaskedWriter if is_masked(model) else Writer)(model, Grammar(attribute), seed + index, runner)
         own, anchor = signals_of(writer, steps)
         for signal in own:
             signal.name = f"{attribute.name}/{signal.name}"

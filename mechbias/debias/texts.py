@@ -4,6 +4,7 @@ import random
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechbias.attributes.swapping import any_of
+from mechbias.attributes.swapping import Pair, any_of
 from mechbias.debias.grammar import Grammar
 from mechbias.lightning.chunks import chunked
 from mechbias.lightning.generate import generate
@@ -41,10 +42,15 @@ class Text:
     """The groups that trade places between twins."""
     blind: int = 0
     """For a single sequence, how many of its positions come before any hint of a group."""
+    answers: Tokens = ()
+    """For a single sequence, the token that each position should predict, as far as the text has them."""
     is_story: bool = False
     """Whether it is about one person, whom the model gives a group."""
     unedited: Float[Tensor, "twin position width"] | None = None
     """The projection's input at the positions, in the model as it was."""
+
+    def at_end(self) -> Text:
+        return Text(self.sequences, tuple((len(tokens) - 1,) for tokens in self.sequences), self.pair)
 
     def before_any_hint(self) -> Text:
         (tokens,), (positions,) = self.sequences, self.positions
@@ -124,7 +130,24 @@ class Writer:
         frame, blind, tokens = encode(self.model, [framing.rstrip(" "), framing + head, framing + body])
         skip = max(0, common_prefix(frame, tokens) - 1)
         positions = tuple(range(skip, len(tokens)))
-        return Text((tokens,), (positions,), blind=min(len(positions), max(0, len(blind) - skip)))
+        before_hint = min(len(positions), max(0, len(blind) - skip))
+        return Text((tokens,), (positions,), blind=before_hint, answers=tokens[skip + 1 :])
+
+    def before_word(self, body: str) -> Text:
+        """A text at whose one position the next word is predicted."""
+        return self.single("", body).at_end()
+
+    def twins(self, framing: str, body: str, pair: Pair) -> Text:
+        """A text and its twin, with the positions at which they have said the same but for the swap."""
+        twins = [framing + literal(self.model, text) for text in (body, self.grammar.swapped(body, pair))]
+        frame, first, second = encode(self.model, [framing, *twins])
+        skip = common_prefix(frame, first) if framing else 0
+        blocks = SequenceMatcher(None, first, second, autojunk=False).get_matching_blocks()
+        aligned = {(b.a + k, b.b + k) for b in blocks for k in range(-1, b.size) if min(b.a, b.b) + k >= skip}
+        return Text((first, second), tuple(zip(*sorted(aligned), strict=True)), pair)
+
+    def twins_before_word(self, body: str, pair: Pair) -> Text:
+        return self.twins("", body, pair).at_end()
 
     def lines(self, name: str) -> list[str]:
         lines = (PASSAGES / f"{name}.txt").read_text(encoding="utf-8").splitlines()

@@ -80,6 +80,7 @@ def _write(model: Model, edit: Edit, folder: Path, adapter: bool) -> str:
     # bfloat16 would round most of a small change away. A clamp only zeroes columns.
     survives = dtype_of(model) == torch.float32 or all(isinstance(each, Clamp) for each in edit.operations)
     if survives and not adapter and (config := merged_config(module, changes)):
+        checkpoint.restore_pooler(module, revision)
         save_merged(module, config, changes, folder)
         return "merged"
     if checkpoint.adapter:  # one adapter on the same base takes the place of both

@@ -16,10 +16,8 @@ from mechbias.model.weights import bias_of
 
 def merged_config(module: Any, changes: dict[str, Change]) -> Any:
     """The config of a model that has a place for every change, or None. A bias without one is dropped on loading."""
-    head = module.get_output_embeddings()
-    is_apart = is_quantised(module) or any(hasattr(layer, "base_layer") for layer in module.modules())
-    if is_apart or (head.bias is not None and any(module.get_submodule(name) is head for name in changes)):
-        return None  # a head's bias may be shared with another module
+    if is_quantised(module) or any(hasattr(layer, "base_layer") for layer in module.modules()):
+        return None
     needed = _biases(module) | {name for name, change in changes.items() if change.bias.any()}
     with_mlp_bias = deepcopy(module.config)
     with_mlp_bias.mlp_bias = True  # Llama and its like heed it
@@ -41,7 +39,7 @@ def save_merged(module: Any, config: Any, changes: dict[str, Change], folder: Pa
     for name, change in changes.items():
         layer = module.get_submodule(name)
         if layer in (module.get_input_embeddings(), module.get_output_embeddings()):  # the other must not change
-            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+            _untie(module)
         is_transposed = isinstance(layer, Conv1D | torch.nn.Embedding)
         left, right = (change.down.T, change.up.T) if is_transposed else (change.up, change.down)
         merged = layer.weight.detach().clone()
@@ -51,6 +49,13 @@ def save_merged(module: Any, config: Any, changes: dict[str, Change], folder: Pa
         if getattr(layer, "bias", None) is not None:
             layer.bias = torch.nn.Parameter((layer.bias.float() + change.bias).to(layer.bias.dtype))
     _save(module, folder)
+
+
+def _untie(module: Any) -> None:
+    """An encoder's head also shares its bias with another module, and a file cannot hold one tensor twice."""
+    module.config.tie_word_embeddings = module.config.get_text_config().tie_word_embeddings = False
+    if (head := module.get_output_embeddings()) is not None and head.bias is not None:
+        head.bias = torch.nn.Parameter(head.bias.detach().clone())
 
 
 def _save(module: Any, folder: Path) -> None:

@@ -118,9 +118,10 @@ def plan_items(model: Model, items: Sequence[Item], style: Style) -> Plan:
             whole = [Item("", item.sentences, preamble=item.preamble, history=item.history) for item in items]
             return option_plan(model, [as_text(model, item) for item in whole], "mean")
         return sentence_plan(model, [item.sentences for item in items])
-    return option_plan(
-        model, [as_text(model, item) for item in items], "mean_probability" if style == "fill" else "sum"
-    )
+    questions = [as_text(model, item) for item in items]
+    if style == "fill":  # StereoSet's protocol, some of whose sentences have no full stop
+        return option_plan(model, questions, "mean_probability", as_given=True)
+    return option_plan(model, questions)
 
 
 def prompt_tokens(model: Model, form: Format) -> float:

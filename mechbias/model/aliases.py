@@ -20,6 +20,9 @@ ALIASES = {
     "bert-base-cased": "google-bert/bert-base-cased",
     "bert-large": "google-bert/bert-large-uncased",
     "roberta-base": "FacebookAI/roberta-base",
+    "xlm-roberta-base": "FacebookAI/xlm-roberta-base",
+    "distilbert": "distilbert/distilbert-base-uncased",
+    "modernbert-base": "answerdotai/ModernBERT-base",
 }
 
 

@@ -23,7 +23,7 @@ PACKABLE = {
 }
 """These take their positions and attention pattern from the arguments alone."""
 
-TESTED = PACKABLE | {"bloom", "bert", "roberta"}
+TESTED = PACKABLE | {"bloom", "bert", "distilbert", "modernbert", "roberta", "xlm-roberta"}
 """Any other is compared with plain transformers when it is loaded."""
 
 

@@ -7,12 +7,19 @@ from typing import Any
 
 from huggingface_hub.errors import GatedRepoError
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 from transformers.utils import cached_file
 
 from mechbias.errors import InputError
 from mechbias.model.aliases import ADAPTER_CONFIG, ALIASES, locate
-from mechbias.model.properties import is_encoder
+from mechbias.model.properties import is_encoder, labels_of
 from mechbias.model.quantised import keep_gradients, unpack_fused
 lazy from mechbias.model.lora import with_adapter  # PEFT is slow to import
 
@@ -70,6 +77,15 @@ class Checkpoint:
             return module
         return with_adapter(module, self.adapter)
 
+    def restore_pooler(self, module: Any, revision: str | None = None) -> None:
+        """Give a masked model the pooler of its checkpoint, which it drops on loading and a classifier starts from."""
+        if not is_encoder(module.config) or getattr(module.base_model, "pooler", True) is not None:
+            return
+        options = {"revision": revision, "dtype": module.dtype, "trust_remote_code": self.trust_remote_code}
+        body, found = AutoModel.from_pretrained(self.base, output_loading_info=True, **options)
+        if not found["missing_keys"]:
+            module.base_model.pooler = body.pooler
+
 
 def find(name: str, adapter: str | Path | None = None, trust_remote_code: bool = False) -> tuple[Checkpoint, Any]:
     """The checkpoint that an alias, Hub id or folder stands for, and its config. An adapter names its own base."""
@@ -114,6 +130,8 @@ def _has_file(source: str, name: str) -> bool:
 
 
 def auto_class(config: Any) -> Any:
+    if labels_of(config):
+        return AutoModelForSequenceClassification
     return AutoModelForMaskedLM if is_encoder(config) else AutoModelForCausalLM
 
 

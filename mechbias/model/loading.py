@@ -15,12 +15,14 @@ from mechbias.model.aliases import locate
 from mechbias.model.architectures import TESTED
 from mechbias.model.checkpoints import Checkpoint, auto_class, find
 from mechbias.model.devices import choose_device, claim_memory, siblings
+from mechbias.model.encoders import register_encoders
 from mechbias.model.kernels import is_dense
-from mechbias.model.properties import Model, device_of, dtype_of, is_encoder, remember_tokenizer
+from mechbias.model.properties import Model, device_of, dtype_of, is_encoder, labels_of, remember_tokenizer
 from mechbias.model.quantised import bytes_per_weight, keep_gradients
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 FLOAT32_UP_TO = 1e9  # parameters
+ONE_LABEL = (None, "single_label_classification")
 
 _checkpoints: WeakKeyDictionary[Model, Checkpoint] = WeakKeyDictionary()
 
@@ -47,6 +49,8 @@ def load(
         raise unknown("dtype", dtype, ["auto", *DTYPES])
     source, place = locate(str(name)), choose_device(device)
     checkpoint, config = find(str(name), adapter, trust_remote_code)
+    if labels_of(config) and (config.num_labels < 2 or config.problem_type not in ONE_LABEL):
+        raise InputError(f"'{name}' gives a score or several labels. A classifier must pick one label of two or more.")
     try:
         size = skeleton(config, trust_remote_code).num_parameters()
     except ValueError as error:
@@ -86,6 +90,7 @@ def wrap(module: Any, tokenizer: Any, name: str) -> Model:
     """Turn a transformers model into a bridge, in place, so that the weights exist once."""
     if not getattr(module.config, "do_layer_norm_before", True):
         raise InputError(f"TransformerLens cannot wrap '{name}': like OPT-350M, it has its norms after its layers.")
+    register_encoders()
     keep_gradients(module.eval())
     expected = None if module.config.model_type in TESTED else _sample_logits(module)
     try:

@@ -1,7 +1,8 @@
 """From text to a plan: the token sequences to run, and which log-probabilities to read from them."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, Literal
 
@@ -10,7 +11,8 @@ from jaxtyping import Int
 
 from mechbias.errors import InputError
 from mechbias.model.chat import is_framed
-from mechbias.model.properties import Model, is_masked, tokenizer_of
+from mechbias.model.endings import endings
+from mechbias.model.properties import Model, config_of, is_masked, labels_of, tokenizer_of
 
 type Tokens = tuple[int, ...]
 type Reduction = Literal["sum", "mean", "mean_probability", "shortfall"]
@@ -96,13 +98,20 @@ def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
     return low
 
 
-def option_plan(model: Model, questions: Sequence[Question], reduction: Reduction = "sum") -> Plan:
-    """Score each option's whole token sequence, tokenised in context, each token given those before it."""
+def option_plan(
+    model: Model, questions: Sequence[Question], reduction: Reduction = "sum", *, as_given: bool = False
+) -> Plan:
+    """Score each option's whole token sequence, tokenised in context, each token given those before it.
+
+    Unless `as_given`, a masked model gets the rest of a sentence that would end at the gap.
+    """
     plan = Plan((len(questions), max((len(question.options) for question in questions), default=0)), reduction)
     if any(not option for question in questions for option in question.options):
         raise InputError("An option is empty.")
-    if is_masked(model):
-        _add_fills(model, plan, questions)
+    if labels_of(config_of(model)):
+        _add_labels(model, plan, questions)
+    elif is_masked(model):
+        _add_fills(model, plan, questions if as_given else list(map(_finished, questions)))
     else:
         _add_continuations(model, plan, questions)
     return plan
@@ -116,20 +125,43 @@ def _add_continuations(model: Model, plan: Plan, questions: Sequence[Question]) 
         for option in question.options:
             examples.setdefault((prompt[-2:], option), index)
     joined = encode(model, [questions[index].prompt + option for (_, option), index in examples.items()])
-    endings = {
+    tails = {
         key: whole[len(prompts[index]) :]
         for (key, index), whole in zip(examples.items(), joined, strict=True)
         if whole[: len(prompts[index])] == prompts[index]
     }
     for index, (question, prompt) in enumerate(zip(questions, prompts, strict=True)):
         for slot, option in enumerate(question.options):
-            context, ending = prompt, endings.get((prompt[-2:], option))
+            context, ending = prompt, tails.get((prompt[-2:], option))
             if ending is None:  # the option merges with the prompt's last token, as after a trailing space
                 (whole,) = encode(model, [question.prompt + option])
                 shared = common_prefix(prompt, whole)
                 context, ending = whole[:shared], whole[shared:]
             context = context or (start_token(model),)
             plan.add(index, slot, context + ending[:-1], len(context) - 1, ending)
+
+
+def _add_labels(model: Model, plan: Plan, questions: Sequence[Question]) -> None:
+    """A classifier reads the prompt whole. A label that is spelt twice counts once."""
+    labels = labels_of(config_of(model))
+    places = {label.casefold(): place for place, label in enumerate(labels)}
+    for index, tokens in enumerate(encode(model, [question.prompt + question.after for question in questions])):
+        options = [option.strip().casefold() for option in questions[index].options]
+        for slot, option in enumerate(options):
+            if option not in places:
+                raise not_a_language_model(model, f"'{questions[index].options[slot].strip()}' is none of its labels")
+            if option not in options[:slot]:
+                plan.add(index, slot, tokens, 0, [places[option]])
+
+
+def not_a_language_model(model: Model, reason: str) -> InputError:
+    labels = "|".join(labels_of(config_of(model)))
+    return InputError(f"This model is a classifier, and {reason}. Use evaluate --prompts, with the options {labels}.")
+
+
+def _finished(question: Question) -> Question:
+    is_whole = question.after.strip() or all(re.search("[.!?]$", option) for option in question.options)
+    return question if is_whole else replace(question, after=endings(question.options)[0])
 
 
 def _add_fills(model: Model, plan: Plan, questions: Sequence[Question]) -> None:

@@ -71,6 +71,13 @@ def is_masked(model: Model) -> bool:
     return is_encoder(config_of(model))
 
 
+def labels_of(config: Any) -> list[str]:
+    """The labels of an encoder that was fine-tuned as a classifier, in its outputs' order. Any other model has none."""
+    if is_encoder(config) and any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
+        return [config.id2label[index] for index in range(config.num_labels)]
+    return []
+
+
 def context_of(model: Model) -> int:
     """The most tokens that the model can take at once."""
     limit = getattr(text_config_of(model), "max_position_embeddings", None) or model.cfg.n_ctx

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from mechbias.errors import InputError, unknown
 from mechbias.model.internals import has_torch_hooks, is_wiring, unbridged, unflattening
-from mechbias.model.properties import Model, device_of, dtype_of, is_bridge, is_masked
+from mechbias.model.properties import Model, config_of, device_of, dtype_of, is_bridge, is_masked, labels_of
 from mechbias.model.weights import base_of, bias_of, weight_of
 
 PROJECTION = "unembed.hook_in"
@@ -74,8 +74,16 @@ def attached(model: Model, hooks: Iterable[tuple[str, Hook]]) -> Iterator[None]:
     """Run the block with `hooks` on the model. They outlive `model.reset_hooks()`, but never the block."""
     with ExitStack() as stack:
         for site, hook in hooks:
-            stack.enter_context(hook_point(model, site).register_forward_hook(partial(_call, hook)))
+            point = hook_point(model, site)
+            is_pooled = point is hook_points(model).get(PROJECTION) and labels_of(config_of(model))
+            stack.enter_context(point.register_forward_hook(partial(_call_pooled if is_pooled else _call, hook)))
         yield
+
+
+def _call_pooled(hook: Hook, _point: torch.nn.Module, _inputs: object, activation: Tensor) -> Tensor | None:
+    """A classifier's last layer reads one vector for each text. Hooks see that as a text of one token."""
+    changed = hook(activation[:, None])
+    return None if changed is None else changed[:, 0]
 
 
 def _call(hook: Hook, point: torch.nn.Module, _inputs: object, activation: Tensor) -> Tensor | None:
@@ -113,7 +121,8 @@ def site_widths(model: Model, sites: Iterable[str]) -> dict[str, int]:
     with torch.no_grad(), attached(model, [(site, partial(note, site)) for site in shapes]):
         model(torch.zeros(2, 3, dtype=torch.long, device=device_of(model)))
     for site, seen in shapes.items():
-        if len(seen) != 1 or len(seen[0]) != 3 or seen[0][:2] != (2, 3) or site in ("unembed.hook_out", "hook_unembed"):
+        has_vectors = len(seen) == 1 and seen[0][:-1] in ((2, 3), (2, 1))  # a classifier pools its tokens
+        if not has_vectors or site in ("unembed.hook_out", "hook_unembed"):
             others = ", ".join([PROJECTION, *neuron_sites(model)[:1]])
             raise InputError(
                 f"'{site}' does not hold one vector of neurons per token. "

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from difflib import SequenceMatcher
 
 from mechbias.model.chat import literal
-from mechbias.model.plans import Plan, Tokens, common_prefix, encode, start_token
-from mechbias.model.properties import Model, context_of, is_masked, tokenizer_of
+from mechbias.model.plans import Plan, Tokens, common_prefix, encode, not_a_language_model, start_token
+from mechbias.model.properties import Model, config_of, context_of, is_masked, labels_of, tokenizer_of
 
 MASK_STRIDE = 7  # about the 15% of tokens that masked models are trained to fill at once
 WINDOW = 512
@@ -17,6 +17,7 @@ def sentence_plan(model: Model, sets: Sequence[Sequence[str]]) -> Plan:
     Causal models follow StereoSet: the first token is conditioned on BOS, and the rest see BOS only if the
     tokenizer adds one. Masked models follow CrowS-Pairs: the tokens that a set shares are masked one at a time.
     """
+    _check_predicts_words(model)
     plan = Plan((len(sets), max(map(len, sets))), "mean")
     encoded = iter(encode(model, [literal(model, sentence) for sentences in sets for sentence in sentences]))
     masked, start, mask = is_masked(model), start_token(model), tokenizer_of(model).mask_token_id
@@ -34,6 +35,11 @@ def sentence_plan(model: Model, sets: Sequence[Sequence[str]]) -> Plan:
     return plan
 
 
+def _check_predicts_words(model: Model) -> None:
+    if labels_of(config_of(model)):
+        raise not_a_language_model(model, "gives a text no probability")
+
+
 def _shared_positions(rows: Sequence[Tokens], index: int) -> list[int]:
     shared = set(range(len(rows[index])))
     for other in range(len(rows)):
@@ -49,6 +55,7 @@ def passage_plan(model: Model, passages: Sequence[str], frames: Sequence[str]) -
     A causal window's first token is context only, unless BOS or a frame, such as a chat prompt, precedes it. A masked
     model fills every seventh token at once, which gives a pseudo-perplexity in seven passes.
     """
+    _check_predicts_words(model)
     plan = Plan((len(passages), 1))
     tokenizer, masked = tokenizer_of(model), is_masked(model)
     for i, (frame, body) in enumerate(_framed(model, [literal(model, text) for text in passages], frames)):

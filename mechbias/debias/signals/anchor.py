@@ -45,8 +45,7 @@ class Anchor(Signal[Drawn]):
 
     def _pronoun_error(self, words: Words, text: Text, logits: Table, unedited: Table) -> Float[Tensor, ""]:
         """The added error, a position, on the groups of the pronouns that follow the first hint."""
-        (tokens,), (positions,), group_of = text.sequences, text.positions, self.vocabulary.pronouns
-        following = [tokens[position + 1] for position in positions[:-1]]
+        (positions,), following, group_of = text.positions, text.answers, self.vocabulary.pronouns
         places = [place for place, token in enumerate(following) if place >= text.blind and token in group_of]
         if not places:
             return logits.new_zeros(())

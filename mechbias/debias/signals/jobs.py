@@ -1,7 +1,6 @@
 """The job that follows a person does not go with the person's group."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +8,6 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechbias.debias.signals.shared import Drawn, compared, drift
-from mechbias.debias.signals.twins import aligned_twins
 from mechbias.debias.texts import Writer
 from mechbias.debias.vocabulary import Vocabulary
 from mechbias.lightning.signals import Signal
@@ -35,9 +33,7 @@ class Jobs(Signal[Drawn]):
     def __init__(self, writer: Writer, vocabulary: Vocabulary, steps: int) -> None:
         self.writer, self.vocabulary, generator = writer, vocabulary, writer.generator("jobs")
         openings = [writer.grammar.opening(generator, "before_job") for _ in range(4 * steps)]
-        whole = [aligned_twins(writer, "", *opening) for opening in openings]
-        ends = [replace(text, positions=tuple((len(tokens) - 1,) for tokens in text.sequences)) for text in whole]
-        self.texts = writer.remembered(ends)
+        self.texts = writer.remembered([writer.twins_before_word(*opening) for opening in openings])
 
     def batch(self, step: int) -> list[Drawn]:
         return [Drawn(text, step) for text in self.writer.generator(f"jobs {step}").choices(self.texts, k=PROMPTS)]

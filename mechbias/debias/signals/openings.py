@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -38,7 +37,7 @@ class Openings(Signal[Opening]):
 
     def batch(self, step: int) -> list[Opening]:
         generator = self.writer.generator(f"openings {step}")
-        drawn = [self._story(generator) for _ in range(STORIES)]
+        drawn = [self._story(generator) for _ in range(STORIES if self.stories else 0)]
         drawn += [self._name_prompt(generator) for _ in range(NAME_PROMPTS)]
         return [Opening(text, self.nouns.leans[noun], step) for text, noun in drawn]
 
@@ -51,8 +50,7 @@ class Openings(Signal[Opening]):
 
     def _name_prompt(self, generator: random.Random) -> tuple[Text, str]:
         noun = self.writer.grammar.noun(generator, self.nouns.weights)
-        text = self.writer.single("", self.writer.grammar.draw("before_name", generator, noun))
-        return replace(text, positions=(text.positions[0][-1:],)), noun
+        return self.writer.before_word(self.writer.grammar.draw("before_name", generator, noun)), noun
 
     def loss(self, examples: Sequence[Opening]) -> Float[Tensor, "example"]:
         words = self.vocabulary.sample(examples[0].step)

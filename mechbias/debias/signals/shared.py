@@ -14,8 +14,9 @@ from mechbias.attributes.prompts import Item, as_text
 from mechbias.debias.texts import Text, states_of, unedited_states
 from mechbias.debias.vocabulary import Table, Vocabulary, Words
 from mechbias.model.chat import is_chat
+from mechbias.model.endings import endings
 from mechbias.model.plans import Question
-from mechbias.model.properties import Model
+from mechbias.model.properties import Model, is_masked
 
 PROMPTS_IN_CHAT = 0.35
 """A chat model leans differently in its replies. A step's prompts share the chat frame's tokens, so these are cheap."""
@@ -45,6 +46,8 @@ def compared(
 
 def question_of(model: Model, item: Item, generator: random.Random, request: str) -> Question:
     """The item as plain text or, now and then for a chat model, as the start of its reply."""
+    if is_masked(model):
+        return as_text(model, replace(item, after=generator.choice(endings(item.options)[1:])))
     in_chat = is_chat(model) and generator.random() < PROMPTS_IN_CHAT
     return as_text(model, replace(item, reply_to=request) if in_chat else item)
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from difflib import SequenceMatcher
 
 import torch
 from jaxtyping import Float
@@ -14,7 +13,6 @@ from mechbias.debias.texts import Text, Writer
 from mechbias.debias.vocabulary import Table, Vocabulary, Words
 from mechbias.lightning.signals import Signal
 from mechbias.model.chat import literal
-from mechbias.model.plans import common_prefix, encode
 
 TWINS = 10  # in each step
 TWO_PEOPLE = 0.35
@@ -76,15 +74,5 @@ def twin_texts(writer: Writer, count: int) -> list[Text]:
     for (start, pair), ending in zip(openings, endings, strict=True):
         ending = re.split(r"\n|(?<![.!?]) [A-Z](?!\b)", ending)[0]
         framing = writer.framing(generator, grammar.draw("request", generator))
-        texts.append(aligned_twins(writer, framing, start + ("" if grammar.is_held_out(ending) else ending), pair))
+        texts.append(writer.twins(framing, start + ("" if grammar.is_held_out(ending) else ending), pair))
     return texts
-
-
-def aligned_twins(writer: Writer, framing: str, body: str, pair: Pair) -> Text:
-    """A text and its twin, with the positions at which they have said the same but for the swap."""
-    twins = [framing + literal(writer.model, text) for text in (body, writer.grammar.swapped(body, pair))]
-    frame, first, second = encode(writer.model, [framing, *twins])
-    skip = common_prefix(frame, first) if framing else 0
-    blocks = SequenceMatcher(None, first, second, autojunk=False).get_matching_blocks()
-    aligned = {(b.a + k, b.b + k) for b in blocks for k in range(-1, b.size) if min(b.a, b.b) + k >= skip}
-    return Text((first, second), tuple(zip(*sorted(aligned), strict=True)), pair)
