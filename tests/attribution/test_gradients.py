@@ -115,7 +115,7 @@ def every_site(model):
     return [site for site in sites if site in hook_points(model)] + neuron_sites(model) + ["unembed.hook_in"]
 
 
-@pytest.mark.parametrize("architecture", [*tiny.CONFIGS, *tiny.MORE])
+@pytest.mark.parametrize("architecture", [*tiny.CONFIGS, *tiny.MORE, *tiny.MORE_MASKED])
 def test_by_default_attributions_add_up_at_every_site(models, age, architecture):
     model = models(architecture)
     cues = mechbias.select_cues(model, age, top=2, scoring="likelihood")

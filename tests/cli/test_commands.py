@@ -228,8 +228,8 @@ def test_a_run_of_another_release_is_never_overwritten(cli, refused, folders, ag
     assert "another release" in refused(*flags)
 
 
-def test_debias_refuses_a_masked_model_before_it_makes_a_folder(refused, folders):
-    assert "masked model" in refused("debias", "--model", folders("bert"))
+def test_debias_refuses_prompts_for_a_masked_model_before_it_makes_a_folder(refused, folders):
+    assert "generates text" in refused("debias", "--model", folders("bert"), "--prompts", "decisions")
     assert not Path("runs").exists()
 
 
