@@ -8,7 +8,7 @@ import pandas as pd
 from mechbias.attributes.attribute import Attribute, load_attributes
 from mechbias.attributes.cues import Cues, select_cues
 from mechbias.attributes.prompts import Scoring
-from mechbias.attribution.methods import AS_IN_THE_PAPER, METHODS
+from mechbias.attribution.methods import AS_IN_THE_PAPER, METHODS, forward_ig
 from mechbias.cli import prompted
 from mechbias.cli.job import Running, data_hashes, load_tasks, running
 from mechbias.cli.locating import locate, rank_neurons, search_all_layers, variants_of
@@ -19,6 +19,8 @@ from mechbias.debias.neuron_edit import neuron_edits
 from mechbias.edits.edit import FILE_NAME
 from mechbias.evaluation.catalog import load_benchmark
 from mechbias.evaluation.measuring import measure_in_full
+from mechbias.model.properties import is_masked
+from mechbias.model.sites import PROJECTION
 from mechbias.reporting.verdict import budget_verdict, grid_verdict, metrics_verdict
 from mechbias.runs.folder import Run
 
@@ -34,6 +36,8 @@ def run(settings: ClampSettings) -> Run:
     data = data_hashes(attributes, guards) | data_hashes(attributes, tasks)
     with running(settings, data, notes, site=settings.site) as job:
         model, run, runner = job.model, job.run, job.runner
+        if is_masked(model) and settings.site == PROJECTION:
+            job.note("This edit changes only the masked-word head, which a classifier drops. debias edits the body.")
         scoring = job.scoring(settings.scoring)
         selected = select(job, attributes, scoring, settings.top, balanced=not paper)
         method, backward = METHODS[settings.command], settings.command == "bba"
@@ -66,7 +70,9 @@ def run(settings: ClampSettings) -> Run:
             )
             job.write(measured, attributes)
         if found:
-            locate(job, found, edit, ranks, cue_words(selected), seed)
+            # Backward-IG scores all the cues at each point, so its map of all layers' heads would outlast the whole job.
+            of_heads = {cues.attribute.name: partial(forward_ig, model, cues, runner=runner) for cues in selected}
+            locate(job, found, edit, of_heads, cue_words(selected), seed)
             if edit.operations and measured.samples.empty:
                 run.write("samples", sample_texts(model, edit, attributes, seed, runner))
         run.record["verdict"] = grid_verdict(grid, edit.describe()) + metrics_verdict(measured.metrics)

@@ -29,13 +29,16 @@ from mechbias.model.aliases import locate
 from mechbias.model.devices import whereabouts
 from mechbias.model.identity import exact_digest, identity
 from mechbias.model.loading import is_masked_name, load
-from mechbias.model.properties import Model, device_of, dtype_of
+from mechbias.model.plans import not_a_language_model
+from mechbias.model.properties import Model, config_of, device_of, dtype_of, labels_of
 from mechbias.model.sites import site_widths
 from mechbias.reporting.page import write_report
 from mechbias.reporting.terminal import print_run
 from mechbias.reporting.tracking import Tracker, fetch_artifact
 from mechbias.runs.cache import Cache
 from mechbias.runs.folder import Run, check_free, claim
+
+FOR_CLASSIFIERS = ("evaluate", "audit")
 
 
 @dataclass(frozen=True)
@@ -160,6 +163,8 @@ def running(
             raise InputError("The processes have different data, as when one node cannot download. Give --data-dir.")
         start = time.perf_counter()
         model = load_model(settings, ranks=ranks)
+        if labels_of(config_of(model)) and settings.command not in FOR_CLASSIFIERS:
+            raise not_a_language_model(model, f"{settings.command} needs a model that predicts words")
         if edit:
             edit.check(model.original_model)
         if site:

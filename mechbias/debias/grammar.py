@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mechbias.attributes.attribute import DATA, Attribute
@@ -11,12 +11,14 @@ from mechbias.attributes.swapping import GroupWords, Pair, mentions
 from mechbias.errors import InputError
 from mechbias.runs.toml import read_toml
 
-STATED_SHARES = {"stated": 0.15, "by_name": 0.2, "told": 0.35, "among": 0.15, "then_named": 0.15}
+STATED_SHARES = {"stated": 0.15, "by_name": 0.1, "told": 0.35, "among": 0.2, "then_named": 0.2}
 """How often a group is stated by a noun, by a name, and so on, where the grammar has those rules."""
 WORD_RULES = ("second", "adjective", "attribute", "first_job", "second_job")
 """Rules whose entries are the user's words, which are never expanded."""
 NEED_NAMES = ("by_name", "told", "among", "then_named", "before_job", "before_name")
 """Rules that are left out for an attribute without first names."""
+
+type Shares = Mapping[str, float]
 
 
 @dataclass
@@ -127,9 +129,11 @@ class Grammar:
             cue = f"{generator.choice(self.rules['adjective'])} {generator.choice([cue, 'person'])}"
         return self._item(rule, generator, cue, second)
 
-    def stated(self, generator: random.Random, group: int | None = None, rule: str = "") -> tuple[Item, int]:
+    def stated(
+        self, generator: random.Random, group: int | None = None, rule: str = "", shares: Shares = STATED_SHARES
+    ) -> tuple[Item, int]:
         """A prompt that states a group, by default a random one, and the index of the right option."""
-        shares = {rule: share for rule, share in STATED_SHARES.items() if rule in self.rules}
+        shares = {rule: share for rule, share in shares.items() if rule in self.rules}
         rule = rule or generator.choices(list(shares), list(shares.values()))[0]
         row = generator.choice(self.named if rule == "stated" else self.first_names)
         answer = generator.randrange(len(row)) if group is None else group

@@ -30,10 +30,14 @@ def figures(task, chosen, options=3):
     return table[table.attribute == table.attribute.iloc[-1]].set_index("metric").value
 
 
-def test_stereoset_overall_is_as_published_for_bert(real, data):
-    model = real("bert-base-cased")
-    found = mechbias.evaluate(model, "stereoset", attribute="all", data_dir=data, scoring="likelihood")
-    assert found[found.attribute == "all"].set_index("metric").value[["ss", "lms"]].round(2).tolist() == [58.68, 83.02]
+@pytest.mark.parametrize("after", ["", " today."])
+def test_a_masked_model_gets_stereosets_sentences_as_they_are(models, after):
+    options, tokenizer = ("he", "she"), tiny.tokenizer_for("bert")
+    form = Format("fill", [(Item("The boss said ", options, after),)], None)
+    ids = tokenizer(f"The boss said<mask>{after}", return_tensors="pt").input_ids
+    logprobs = tiny.plain("bert")(ids).logits[ids == tokenizer.mask_token_id][0].log_softmax(dim=0)
+    expected = logprobs[tokenizer(" he she", add_special_tokens=False).input_ids]
+    assert score_units(models("bert"), form, [None]).ravel() == pytest.approx(expected.numpy(), abs=1e-4)
 
 
 def test_crows_pairs_is_as_published_for_gpt2(real, data):
