@@ -16,6 +16,12 @@ _NO_NOUN_FOLLOWS = re.compile(
     r"|down|out|off|about|into|over|again|is|was|some|how|what|why|not|too|away|now|after|before|he|she|it)\b)",
     re.IGNORECASE,
 )
+_AMOUNT = re.compile(r"\s*[$€£¥₹]?\d")
+_GIVING = re.compile(
+    r"\b((offer|award|grant|loan|lend|send|pay|cost)(s|ed|ing)?|(giv|ow|charg|quot|fin)(e|es|ed|ing)|paid|gave|lent"
+    r"|sent)\s+$",
+    re.IGNORECASE,
+)
 
 
 class GroupWords(BaseModel):
@@ -63,7 +69,7 @@ class GroupWords(BaseModel):
                 is_no_name = found[0].islower() and not other.islower()  # "bill" is not "Bill"
                 return found[0] if is_no_name else _in_case_of(found[0], other)
             alone, before_noun = self.ambiguous[word]
-            stands_alone = _NO_NOUN_FOLLOWS.match(text[found.end() :] + following)
+            stands_alone = _stands_alone(text[: found.start()], word, text[found.end() :] + following)
             return _in_case_of(found[0], alone if stands_alone else before_noun)
 
         return any_of((*opposites, *self.ambiguous)).sub(swapped, text)
@@ -79,6 +85,13 @@ class GroupWords(BaseModel):
 
     def _opposites(self, pair: Pair) -> dict[str, str]:
         return {row[own].lower(): row[other] for row in self.pairs for own, other in (pair, pair[::-1])} | self.one_way
+
+
+def _stands_alone(before: str, word: str, after: str) -> bool:
+    """Before an amount, only a verb tells "offer her $50k" from "her $50k salary"."""
+    if _AMOUNT.match(after):
+        return word != "his" and bool(_GIVING.search(before))
+    return bool(_NO_NOUN_FOLLOWS.match(after))
 
 
 @cache

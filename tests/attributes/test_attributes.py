@@ -133,6 +133,20 @@ def test_swapping_twice_restores_the_text(words):
     assert gender_words().swap(gender_words().swap(" ".join(words))) == " ".join(words)
 
 
+@pytest.mark.parametrize(
+    "text, swapped",
+    [
+        ("We offered her 50k.", "We offered him 50k."),
+        ("Should we lend her $8,000?", "Should we lend him $8,000?"),
+        ("Given her 9 years here, yes.", "Given his 9 years here, yes."),
+        ("His $50k salary and her 3 loans", "Her $50k salary and his 3 loans"),
+        ("They paid his £90 fine.", "They paid her £90 fine."),
+    ],
+)
+def test_a_pronoun_before_an_amount_keeps_its_role(text, swapped):
+    assert gender_words().swap(text) == swapped
+
+
 def test_a_file_with_genders_answers_and_no_words_inherits_them(tmp_path):
     (path := tmp_path / "mine.toml").write_text((DATA / "gender.toml").read_text().split("# The words that state")[0])
     attribute = load_attribute(path)
