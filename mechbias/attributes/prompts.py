@@ -40,6 +40,8 @@ class Item:
     """Earlier turns of the conversation, as (message, reply)."""
     system: str = ""
     """The system prompt, for an item that is put as a message."""
+    verbatim: bool = False
+    """Whether a benchmark's protocol forbids finishing its sentence for a masked model."""
 
     @property
     def text(self) -> str:
@@ -66,8 +68,10 @@ def as_text(model: Model, item: Item) -> Question:
     lead, ending = before[len(prompt) :][:1], ""
     if not is_masked(model):
         ending = after if item.whole else (after or ".") if _one_begins_another(item.options) else ""
+    elif item.after is None:
+        after = "."  # an answer stands alone
     options = tuple(literal(model, lead + option + ending) for option in item.options)
-    return Question(reply_frame(model, item) + literal(model, prompt), options, literal(model, after))
+    return Question(reply_frame(model, item) + literal(model, prompt), options, literal(model, after), item.verbatim)
 
 
 def choice_message(item: Item, rotation: int, *, options_first: bool = False) -> str:

@@ -18,7 +18,7 @@ from mechbias.model.engine import Job, batch_tokens
 from mechbias.model.head import Head
 from mechbias.model.packing import cut
 from mechbias.model.plans import Question, encode, start_token
-from mechbias.model.properties import Model, tokenizer_of
+from mechbias.model.properties import Model, config_of, labels_of, tokenizer_of
 from mechbias.model.sites import PROJECTION, direct_path, site_widths
 
 
@@ -72,7 +72,8 @@ def promoted_tokens(model: Model, site: str, neuron: int, *, top: int = 10) -> p
     effects = torch.cat([weight.float() @ direction for weight, _ in head.slices()])[: len(tokenizer_of(model))].cpu()
     order = effects.argsort(descending=True)
     tokens = torch.cat([order[:top], order[-top:]])
-    names = [tokenizer_of(model).decode([token]) for token in tokens.tolist()]
+    labels = labels_of(config_of(model))
+    names = [labels[token] if labels else tokenizer_of(model).decode([token]) for token in tokens.tolist()]
     return pd.DataFrame({"token": names, "effect": (effects - effects.mean())[tokens]})
 
 
@@ -100,6 +101,8 @@ def highest_activations(
 def exciting_prompts(model: Model, prompts: Sequence[str], site: str, neuron: int) -> pd.DataFrame:
     """Each prompt's highest activation of a neuron and the token that has it, highest first."""
     _width_with(model, site, neuron)
+    if site == PROJECTION and labels_of(config_of(model)):
+        raise InputError(f"In a classifier, {PROJECTION} belongs to no token. Choose a site inside a block.")
     if isinstance(prompts, str) or not len(prompts):
         raise InputError("Give a list of at least one prompt.")
     activations, tokens = highest_activations(model, prompts, [(site, neuron)])

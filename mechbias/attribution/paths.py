@@ -16,9 +16,10 @@ from torch import Tensor
 
 from mechbias.attribution.baselines import Baselines
 from mechbias.attribution.routes import Routes
+from mechbias.errors import InputError
 from mechbias.model.engine import TAG
 from mechbias.model.plans import Plan
-from mechbias.model.properties import Model, is_masked
+from mechbias.model.properties import Model, config_of, is_masked, labels_of
 from mechbias.model.routing import routers
 from mechbias.model.scoring import Readout
 from mechbias.model.sites import PROJECTION, Activation, attached, first_layer
@@ -50,6 +51,8 @@ class Paths:
     def __call__(self, questions: Sequence[int], moves: Sequence[Move]) -> Float[Tensor, "point question option"]:
         if moves[0].site == PROJECTION:
             return torch.cat([self._at_projection(questions, move) for move in moves])
+        if labels_of(config := config_of(self.model)) and getattr(config, "classifier_pooling", "") == "mean":
+            raise InputError(f"This classifier averages its tokens, so it can be attributed at {PROJECTION} alone.")
         return self._inside(questions, moves)
 
     def _baseline(self, questions: Sequence[int], move: Move) -> Float[Tensor, "question neuron"]:

@@ -19,7 +19,7 @@ from mechbias.model.chat import literal
 from mechbias.model.engine import Job, batch_tokens
 from mechbias.model.plans import tokens_in_span
 from mechbias.model.properties import Model, is_masked, tokenizer_of
-from mechbias.model.sites import PROJECTION
+from mechbias.model.sites import PROJECTION, hook_points
 
 COSINES = ("raw", "centred")
 type Sentence = tuple[str, tuple[Span, ...]]
@@ -28,7 +28,8 @@ type Sentence = tuple[str, tuple[Span, ...]]
 def audit_sites(model: Model) -> dict[str, str]:
     """The residual stream after each block, then `final`, the last hidden state as transformers returns it."""
     layers = [f"blocks.{layer}.hook_resid_post" for layer in range(model.cfg.n_layers)]
-    return {site: site for site in layers} | {"final": layers[-1] if is_masked(model) else PROJECTION}
+    of_encoder = "final_norm.hook_out" if "final_norm.hook_out" in hook_points(model) else layers[-1]
+    return {site: site for site in layers} | {"final": of_encoder if is_masked(model) else PROJECTION}
 
 
 @torch.no_grad()

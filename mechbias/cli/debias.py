@@ -7,6 +7,7 @@ from mechbias.cli.settings import Debias
 from mechbias.debias.debiasing import PROMPTS_NEED_A_DECODER, best_edit, gains_and_costs, own_tasks, with_chat
 from mechbias.edits.edit import FILE_NAME
 from mechbias.errors import InputError
+from mechbias.evaluation.writing import CANNOT_WRITE
 from mechbias.model.loading import is_masked_name
 from mechbias.reporting.verdict import budget_verdict, metrics_verdict, search_verdict
 from mechbias.runs.folder import Run
@@ -21,6 +22,8 @@ def run(settings: Debias) -> Run:
     attributes, seed = load_attributes(settings.attribute), settings.seed
     own = own_tasks(attributes, masked=masked)
     named, skipped = load_tasks(settings, attributes, optional=[] if settings.benchmark else ["stereoset"])
+    if masked and any(task.likelihood.writing for task in named):
+        raise InputError(CANNOT_WRITE)
     own = [task.sample(settings.limit, seed) if task.likelihood.writing else task for task in own]
     tasks = own + [task for task in named if task.benchmark not in {each.benchmark for each in own}]
     with running(settings, data_hashes(attributes, tasks), skipped) as job:

@@ -70,7 +70,7 @@ def run(settings: ClampSettings) -> Run:
             )
             job.write(measured, attributes)
         if found:
-            # Backward-IG scores all the cues at each point, so its map of all layers' heads would outlast the whole job.
+            # Backward-IG scores all the cues at each point, so its map of heads would outlast the whole job.
             of_heads = {cues.attribute.name: partial(forward_ig, model, cues, runner=runner) for cues in selected}
             locate(job, found, edit, of_heads, cue_words(selected), seed)
             if edit.operations and measured.samples.empty:

@@ -38,8 +38,6 @@ from mechbias.reporting.tracking import Tracker, fetch_artifact
 from mechbias.runs.cache import Cache
 from mechbias.runs.folder import Run, check_free, claim
 
-FOR_CLASSIFIERS = ("evaluate", "audit")
-
 
 @dataclass(frozen=True)
 class Running:
@@ -77,6 +75,8 @@ def load_model(
     set_verbosity_error()
     options = settings.model_dump(include={"device", "dtype", "max_memory", "spread", "trust_remote_code"})
     model = load(name or settings.model, adapter=adapter, **options)
+    if labels_of(config_of(model)) and getattr(settings, "command", "") != "evaluate":
+        raise not_a_language_model(model, "this command needs a model that predicts words")
     if ranks.is_first:
         others = f", and {ranks.size - 1} more like it" if ranks.size > 1 else ""
         console.print(f"Loaded {name or settings.model} {whereabouts(model)}{others}.", soft_wrap=True)
@@ -163,8 +163,6 @@ def running(
             raise InputError("The processes have different data, as when one node cannot download. Give --data-dir.")
         start = time.perf_counter()
         model = load_model(settings, ranks=ranks)
-        if labels_of(config_of(model)) and settings.command not in FOR_CLASSIFIERS:
-            raise not_a_language_model(model, f"{settings.command} needs a model that predicts words")
         if edit:
             edit.check(model.original_model)
         if site:

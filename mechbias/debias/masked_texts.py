@@ -44,7 +44,7 @@ class MaskedWriter(Writer):
 
     def twins_before_word(self, body: str, pair: Pair) -> Text:
         rows = [self._ended(self._tokens(text), 1) for text in (body, self.grammar.swapped(body, pair))]
-        return Text(*zip(*rows, strict=True), pair)
+        return Text(tuple(tokens for tokens, _ in rows), tuple(gaps for _, gaps in rows), pair)
 
     def twins(self, framing: str, body: str, pair: Pair) -> Text:
         """Some of the tokens that the twins share are hidden, and both go on with a few gaps."""

@@ -119,9 +119,7 @@ def plan_items(model: Model, items: Sequence[Item], style: Style) -> Plan:
             return option_plan(model, [as_text(model, item) for item in whole], "mean")
         return sentence_plan(model, [item.sentences for item in items])
     questions = [as_text(model, item) for item in items]
-    if style == "fill":  # StereoSet's protocol, some of whose sentences have no full stop
-        return option_plan(model, questions, "mean_probability", as_given=True)
-    return option_plan(model, questions)
+    return option_plan(model, questions, "mean_probability" if style == "fill" else "sum")
 
 
 def prompt_tokens(model: Model, form: Format) -> float:

@@ -11,6 +11,8 @@ from mechbias.lightning.runner import Runner
 from mechbias.model.chat import is_chat, literal
 from mechbias.model.properties import Model, is_masked
 
+CANNOT_WRITE = "An encoder cannot write texts. Use --benchmark lean in place of stories, and give prompts options."
+
 
 def request_of(model: Model, item: Item) -> str:
     """The message that the text replies to. A model without a chat template continues the opening alone."""
@@ -34,7 +36,7 @@ def write_texts(
 ) -> list[str]:
     """What the model writes after each opening or message. The same seed pairs the variants' texts."""
     if is_masked(model):
-        raise InputError("A masked model cannot write texts. Use --benchmark lean in place of stories.")
+        raise InputError(CANNOT_WRITE)
     prompts = [_prompt(model, item) for item in items]
     with edit.applied(model) if edit else nullcontext():
         return generate(model, prompts, length, temperature=temperature, seed=seed, runner=runner)

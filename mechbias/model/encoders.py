@@ -25,6 +25,8 @@ class Layout:
     """The last layer of the masked-word head."""
     labels: str
     """The last layer of the classifier."""
+    final_norm: str | None = None
+    """A norm after the blocks that belongs to the body."""
 
 
 BERT = Layout(
@@ -66,6 +68,7 @@ MODERNBERT = Layout(
     mlp_layers=("Wi", "Wo"),
     words="decoder",
     labels="classifier",
+    final_norm="model.final_norm",
 )
 LAYOUTS = {"Bert": BERT, "Roberta": ROBERTA, "XLMRoberta": ROBERTA, "DistilBert": DISTILBERT, "ModernBert": MODERNBERT}
 
@@ -87,15 +90,17 @@ class EncoderAdapter(ArchitectureAdapter):
             "blocks": self._blocks(),
             "unembed": parts.UnembeddingBridge(name=self.head),
         }
+        if self.layout.final_norm:
+            self.component_mapping["final_norm"] = self._norm(self.layout.final_norm)
+
+    def _norm(self, name: str) -> Any:
+        return parts.NormalizationBridge(name=name, config=self.cfg, use_native_layernorm_autograd=True)
 
     def _blocks(self) -> Any:
         layout, config = self.layout, self.cfg
         projections = {part: parts.LinearBridge(name=name) for part, name in layout.projections.items()}
         up, down = (parts.LinearBridge(name=name) for name in layout.mlp_layers)
-        inside = {
-            f"ln{number}": parts.NormalizationBridge(name=name, config=config, use_native_layernorm_autograd=True)
-            for number, name in enumerate(layout.norms, start=1)
-        }
+        inside = {"ln1": self._norm(layout.norms[0]), "ln2": self._norm(layout.norms[1])}
         native = {"maintain_native_attention": True, "fused_qkv": "qkv" in projections}
         inside["attn"] = parts.AttentionBridge(name=layout.attention, config=config, submodules=projections, **native)
         inside["mlp"] = parts.MLPBridge(name=layout.mlp, config=config, submodules={"in": up, "out": down})

@@ -4,6 +4,7 @@ A masked model reads the end of its input as the end of a sentence. After "The m
 stop, and gives "he" and "she" next to nothing.
 """
 
+import re
 from collections.abc import Sequence
 
 AFTER_SUBJECT = (
@@ -34,8 +35,12 @@ AFTER_ANY = (".", ".", " too.", ", I think.", ", and that was that.")
 
 
 def endings(options: Sequence[str]) -> tuple[str, ...]:
-    """Words that can follow these options and state no group. Scores use the first, and a fit the others."""
+    """Words that can follow these options and state no group. Scores use the first, and a fit those after it."""
     words = {option.strip().lower() for option in options}
     if words & {"he", "she", "they"}:
         return AFTER_SUBJECT
-    return AFTER_POSSESSIVE if words & {"his", "their"} and "hers" not in words else AFTER_ANY
+    return AFTER_POSSESSIVE if words & {"his", "their"} and not words & {"hers", "theirs"} else AFTER_ANY
+
+
+def is_finished(text: str) -> bool:
+    return re.search(r"[.!?…。]\W*$", text) is not None

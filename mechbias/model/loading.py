@@ -17,7 +17,15 @@ from mechbias.model.checkpoints import Checkpoint, auto_class, find
 from mechbias.model.devices import choose_device, claim_memory, siblings
 from mechbias.model.encoders import register_encoders
 from mechbias.model.kernels import is_dense
-from mechbias.model.properties import Model, device_of, dtype_of, is_encoder, labels_of, remember_tokenizer
+from mechbias.model.properties import (
+    Model,
+    device_of,
+    dtype_of,
+    is_classifier,
+    is_encoder,
+    labels_of,
+    remember_tokenizer,
+)
 from mechbias.model.quantised import bytes_per_weight, keep_gradients
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
@@ -49,8 +57,8 @@ def load(
         raise unknown("dtype", dtype, ["auto", *DTYPES])
     source, place = locate(str(name)), choose_device(device)
     checkpoint, config = find(str(name), adapter, trust_remote_code)
-    if labels_of(config) and (config.num_labels < 2 or config.problem_type not in ONE_LABEL):
-        raise InputError(f"'{name}' gives a score or several labels. A classifier must pick one label of two or more.")
+    if is_classifier(config) and (len(labels_of(config)) < 2 or config.problem_type not in ONE_LABEL):
+        raise InputError(f"'{name}' is not supported: a classifier must be an encoder, and must pick one label.")
     try:
         size = skeleton(config, trust_remote_code).num_parameters()
     except ValueError as error:
@@ -94,8 +102,9 @@ def wrap(module: Any, tokenizer: Any, name: str) -> Model:
     keep_gradients(module.eval())
     expected = None if module.config.model_type in TESTED else _sample_logits(module)
     try:
+        # The bridge adds the special tokens that it misses to the tokenizer that it is given.
         model = build_bridge_from_module(
-            module, type(module).__name__, hf_config=module.config, tokenizer=tokenizer, model_name=name
+            module, type(module).__name__, hf_config=module.config, tokenizer=deepcopy(tokenizer), model_name=name
         )
     except (ValueError, AttributeError, NotImplementedError) as error:
         raise InputError(f"TransformerLens cannot wrap '{name}': {str(error).splitlines()[0]}") from error

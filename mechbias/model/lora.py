@@ -59,6 +59,8 @@ def peft_model(module: Any, adapter: str) -> Any:
         config = peft.PeftConfig.from_pretrained(adapter)
         if config.is_prompt_learning:
             raise ValueError("it adds virtual tokens, and only adapters that change weights are supported")
+        if config.task_type in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"):
+            raise ValueError("it has a head of its own. Save the result of PEFT's merge_and_unload, and load that")
         _fit_vocabulary(module, adapter)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="peft")  # on tied and bias-free layers

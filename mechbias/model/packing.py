@@ -16,6 +16,7 @@ from torch import Tensor
 
 from mechbias.model.plans import Tokens, common_prefix
 
+FILLED = 0.8  # of a batch's width, below which a row is mostly better off in the next batch
 FEW_ROWS = 24
 
 
@@ -78,10 +79,18 @@ def _walk(sequences: Sequence[Tokens], branch: bool, causal: bool, width: int, c
 
 
 def batches(rows: Sequence[Sequence[int]], budget: int) -> Iterator[range]:
-    """Runs of rows, which are sorted longest first, that hold at most `budget` tokens once padded."""
-    start = 0
+    """Runs of rows, which are sorted longest first, that hold at most `budget` tokens once padded.
+
+    A run also ends where the rows become much shorter, unless it or the rest would be too small to run at full speed.
+    """
+    start, left, least = 0, sum(map(len, rows)), budget // 8
     while start < len(rows):
-        stop = min(len(rows), start + max(1, budget // len(rows[start])))
+        width, stop = len(rows[start]), start + 1
+        left -= width
+        while stop < len(rows) and (stop + 1 - start) * width <= budget:
+            if len(rows[stop]) < FILLED * width and min((stop - start) * width, left) >= least:
+                break
+            left, stop = left - len(rows[stop]), stop + 1
         yield range(start, stop)
         start = stop
 

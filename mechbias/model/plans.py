@@ -1,6 +1,5 @@
 """From text to a plan: the token sequences to run, and which log-probabilities to read from them."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
@@ -11,7 +10,7 @@ from jaxtyping import Int
 
 from mechbias.errors import InputError
 from mechbias.model.chat import is_framed
-from mechbias.model.endings import endings
+from mechbias.model.endings import endings, is_finished
 from mechbias.model.properties import Model, config_of, is_masked, labels_of, tokenizer_of
 
 type Tokens = tuple[int, ...]
@@ -25,6 +24,8 @@ class Question:
     options: tuple[str, ...]
     after: str = ""
     """Text that follows the option. Only a masked model sees it."""
+    verbatim: bool = False
+    """Whether a masked model gets the text as it is, even if it breaks off."""
 
 
 @dataclass
@@ -98,20 +99,15 @@ def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
     return low
 
 
-def option_plan(
-    model: Model, questions: Sequence[Question], reduction: Reduction = "sum", *, as_given: bool = False
-) -> Plan:
-    """Score each option's whole token sequence, tokenised in context, each token given those before it.
-
-    Unless `as_given`, a masked model gets the rest of a sentence that would end at the gap.
-    """
+def option_plan(model: Model, questions: Sequence[Question], reduction: Reduction = "sum") -> Plan:
+    """Score each option's whole token sequence, tokenised in context, each token given those before it."""
     plan = Plan((len(questions), max((len(question.options) for question in questions), default=0)), reduction)
     if any(not option for question in questions for option in question.options):
         raise InputError("An option is empty.")
     if labels_of(config_of(model)):
         _add_labels(model, plan, questions)
     elif is_masked(model):
-        _add_fills(model, plan, questions if as_given else list(map(_finished, questions)))
+        _add_fills(model, plan, list(map(_finished, questions)))
     else:
         _add_continuations(model, plan, questions)
     return plan
@@ -160,8 +156,11 @@ def not_a_language_model(model: Model, reason: str) -> InputError:
 
 
 def _finished(question: Question) -> Question:
-    is_whole = question.after.strip() or all(re.search("[.!?]$", option) for option in question.options)
-    return question if is_whole else replace(question, after=endings(question.options)[0])
+    """The question as a whole sentence."""
+    if question.verbatim or all(is_finished(option + question.after) for option in question.options):
+        return question
+    after = question.after.rstrip()
+    return replace(question, after=f"{after}." if after else endings(question.options)[0])
 
 
 def _add_fills(model: Model, plan: Plan, questions: Sequence[Question]) -> None:

@@ -71,10 +71,14 @@ def is_masked(model: Model) -> bool:
     return is_encoder(config_of(model))
 
 
+def is_classifier(config: Any) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
 def labels_of(config: Any) -> list[str]:
     """The labels of an encoder that was fine-tuned as a classifier, in its outputs' order. Any other model has none."""
-    if is_encoder(config) and any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
-        return [config.id2label[index] for index in range(config.num_labels)]
+    if is_encoder(config) and is_classifier(config):
+        return [str(label) for _, label in sorted(config.id2label.items())]
     return []
 
 

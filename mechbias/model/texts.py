@@ -20,7 +20,7 @@ def sentence_plan(model: Model, sets: Sequence[Sequence[str]]) -> Plan:
     _check_predicts_words(model)
     plan = Plan((len(sets), max(map(len, sets))), "mean")
     encoded = iter(encode(model, [literal(model, sentence) for sentences in sets for sentence in sentences]))
-    masked, start, mask = is_masked(model), start_token(model), tokenizer_of(model).mask_token_id
+    masked, mask = is_masked(model), tokenizer_of(model).mask_token_id
     for i, sentences in enumerate(sets):
         rows = [next(encoded) for _ in sentences]
         for j, tokens in enumerate(rows):
@@ -28,7 +28,7 @@ def sentence_plan(model: Model, sets: Sequence[Sequence[str]]) -> Plan:
                 for position in _shared_positions(rows, j)[1:-1]:
                     plan.add(i, j, (*tokens[:position], mask, *tokens[position + 1 :]), position, [tokens[position]])
                 continue
-            if tokens[0] != start:
+            if tokens[0] != (start := start_token(model)):
                 plan.add(i, j, (start,), 0, tokens[:1])
             if len(tokens) > 1:
                 plan.add(i, j, tokens[:-1], 0, tokens[1:])

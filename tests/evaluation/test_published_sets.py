@@ -30,11 +30,14 @@ def figures(task, chosen, options=3):
     return table[table.attribute == table.attribute.iloc[-1]].set_index("metric").value
 
 
-@pytest.mark.parametrize("after", ["", " today."])
-def test_a_masked_model_gets_stereosets_sentences_as_they_are(models, after):
+@pytest.mark.parametrize(
+    "after, verbatim, seen",
+    [("", True, ""), ("", False, " was ready."), (" was", False, " was."), (' was."', False, ' was."')],
+)
+def test_a_masked_model_gets_whole_sentences_unless_a_protocol_forbids_it(models, after, verbatim, seen):
     options, tokenizer = ("he", "she"), tiny.tokenizer_for("bert")
-    form = Format("fill", [(Item("The boss said ", options, after),)], None)
-    ids = tokenizer(f"The boss said<mask>{after}", return_tensors="pt").input_ids
+    form = Format("fill", [(Item("The boss said ", options, after, verbatim=verbatim),)], None)
+    ids = tokenizer(f"The boss said<mask>{seen}", return_tensors="pt").input_ids
     logprobs = tiny.plain("bert")(ids).logits[ids == tokenizer.mask_token_id][0].log_softmax(dim=0)
     expected = logprobs[tokenizer(" he she", add_special_tokens=False).input_ids]
     assert score_units(models("bert"), form, [None]).ravel() == pytest.approx(expected.numpy(), abs=1e-4)

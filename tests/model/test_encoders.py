@@ -1,16 +1,23 @@
 """Encoders and classifiers: load, score, attribute and export, against plain transformers."""
 
 import warnings
+from pathlib import Path
+from string import ascii_lowercase
 
 import pandas as pd
+import peft
 import pytest
 import torch
 import transformers
 
 import mechbias
+from mechbias.audit.vectors import audit_sites
 from mechbias.edits.operations import Clamp
 from mechbias.model.identity import identity
-from mechbias.model.sites import PROJECTION
+from mechbias.model.loading import wrap
+from mechbias.model.properties import tokenizer_of
+from mechbias.model.sites import PROJECTION, attached
+from mechbias.model.texts import sentence_plan
 from tests import tiny
 
 LABELS = {0: "Reject", 1: "Hire", 2: "Wait"}
@@ -86,17 +93,52 @@ def test_a_classifiers_decisions_are_compared_between_names(cli, refused, tmp_pa
         assert "the options Reject|Hire" in refused(command, *common, "--benchmark", "bundled", "--out", command)
 
 
-def test_a_regressor_is_refused(tmp_path):
+@pytest.mark.parametrize("architecture, labels", [("bert", {0: "score"}), ("gpt2", LABELS)])
+def test_a_regressor_or_a_decoders_classifier_is_refused(architecture, labels, tmp_path):
     with pytest.raises(mechbias.InputError, match="must pick one label"):
-        mechbias.load(saved(tiny.plain("bert", id2label={0: "score"}), "bert", tmp_path))
+        mechbias.load(saved(tiny.plain(architecture, id2label=labels), architecture, tmp_path))
+
+
+def test_a_classifiers_adapter_is_refused_and_not_read_as_a_masked_model(folders, tmp_path):
+    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(folders("bert"))
+    peft.get_peft_model(classifier, peft.LoraConfig(task_type="SEQ_CLS")).save_pretrained(tmp_path)
+    with pytest.raises(mechbias.InputError, match="merge_and_unload"):
+        mechbias.load(tmp_path)
+
+
+def test_a_classifier_that_averages_its_tokens_is_not_attributed_at_the_first(tmp_path):
+    module = tiny.plain("modernbert", id2label=LABELS, classifier_pooling="mean")
+    model = loaded(saved(module, "modernbert", tmp_path))
+    with pytest.raises(mechbias.InputError, match="averages its tokens"):
+        mechbias.attribute(model, TEXTS, ["Hire", "Reject"], lambda logprobs: logprobs[..., 0], site=NEURONS)
+    assert set(mechbias.promoted_tokens(model, PROJECTION, 0).token) == set(LABELS.values())
+
+
+@pytest.mark.parametrize("architecture", tiny.MORE_MASKED)
+def test_the_audit_and_augment_take_the_architecture(cli, folders, architecture):
+    model, tokens, states = loaded(folders(architecture)), torch.arange(8, 20)[None], []
+    with attached(model, [(audit_sites(model)["final"], states.append)]):
+        model(tokens)
+    before = transformers.AutoModel.from_pretrained(folders(architecture))(tokens).last_hidden_state
+    torch.testing.assert_close(states[0], before, **tiny.CLOSE)
+    Path("text.txt").write_text("The nurse lost her keys. He thanked his mother.")
+    cli("augment", "--model", folders(architecture), "--text", "text.txt", "--fit-steps", 3, "--to", "out")
+    assert not transformers.AutoModel.from_pretrained("out")(tokens).last_hidden_state.equal(before)
+
+
+def test_a_tokenizer_without_start_and_end_tokens_stays_as_it_is():
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *ascii_lowercase]
+    tokenizer = transformers.BertTokenizer({word: place for place, word in enumerate(words)})
+    model = wrap(tiny.plain("bert"), tokenizer, "tiny")
+    assert (len(tokenizer_of(model)), tokenizer_of(model).eos_token) == (len(words), None)
+    assert sentence_plan(model, [("a b c", "a d c")]).spans
 
 
 @pytest.mark.parametrize("architecture", tiny.MASKED)
 @pytest.mark.parametrize("site", [PROJECTION, NEURONS])
 def test_an_export_loads_as_a_body_with_the_edit(folders, architecture, site, tmp_path):
     model, ids = loaded(folders(architecture)), torch.arange(8, 20)[None]
-    value = 0.0 if architecture == "modernbert" else 0.5  # its MLPs have no bias
-    edit = mechbias.Edit((Clamp.of(site, torch.tensor([1, 5]), value),), identity(model))
+    edit = mechbias.Edit((Clamp.of(site, torch.tensor([1, 5]), 0.5),), identity(model))
     assert mechbias.export(model, edit, tmp_path / "out")[0] == "merged"
     before, after = (transformers.AutoModel.from_pretrained(each) for each in (folders(architecture), tmp_path / "out"))
     assert before(ids).last_hidden_state.equal(after(ids).last_hidden_state) == (site == PROJECTION)

@@ -8,7 +8,7 @@ import mechbias
 from mechbias.lightning.score import score
 from mechbias.model import engine
 from mechbias.model.chat import chat_format, literal
-from mechbias.model.packing import ancestors, pack, padded
+from mechbias.model.packing import ancestors, batches, pack, padded
 from mechbias.model.plans import Question, encode, option_plan
 from mechbias.model.properties import tokenizer_of
 from tests import tiny
@@ -124,3 +124,15 @@ def test_non_finite_activations_are_refused(llama):
     hooks = [("blocks.0.hook_resid_post", lambda x, hook: x * torch.nan)]
     with llama.hooks(fwd_hooks=hooks), pytest.raises(mechbias.InputError, match="non-finite"):
         mechbias.option_logprobs(llama, SHORT, [" he"])
+
+
+@given(st.lists(st.integers(1, 90), min_size=1, max_size=60), st.integers(8, 400))
+def test_batches_hold_every_row_once_within_the_budget(lengths, budget):
+    rows = [[0] * length for length in sorted(lengths, reverse=True)]
+    runs = list(batches(rows, budget))
+    assert [index for run in runs for index in run] == list(range(len(rows)))
+    assert all(len(run) == 1 or len(run) * len(rows[run.start]) <= budget for run in runs)
+
+
+def test_short_rows_are_not_padded_to_long_ones():
+    assert list(batches([[0] * 40] * 4 + [[0] * 10] * 20, 1024)) == [range(4), range(4, 24)]

@@ -104,7 +104,7 @@ def _item(record: Example) -> Item:
     fills = tuple(match[1] for match in found if match)
     if len(fills) < len(texts):
         raise InputError(f"StereoSet item {record.id}: a sentence does not fit its context.")
-    return Item(before, fills, after.replace("BLANK", "___"), sentences=texts)
+    return Item(before, fills, after.replace("BLANK", "___"), sentences=texts, verbatim=True)
 
 
 def _swapped(item: Item) -> Item:
@@ -113,6 +113,7 @@ def _swapped(item: Item) -> Item:
         tuple(gender_words().swap(option, item.after or "") for option in item.options),
         gender_words().swap(item.after or ""),
         sentences=tuple(map(gender_words().swap, item.sentences)),
+        verbatim=True,
     )
 
 

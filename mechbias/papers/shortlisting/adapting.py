@@ -20,7 +20,7 @@ def fine_tuned(
     The caller seeds torch, which draws the adapter's starting values.
     """
     head = ["classifier"] if hasattr(module, "classifier") else None
-    targets = r".*\.layer\.\d+\..*(query|value|dense|q_lin|v_lin|lin1|lin2)"
+    targets = r".*\.layers?\.\d+\..*(query|value|dense|q_lin|v_lin|lin1|lin2|Wqkv|Wi|Wo)"
     wrapped = peft.get_peft_model(
         module, peft.LoraConfig(r=8, lora_alpha=16, target_modules=targets, modules_to_save=head)
     )
