@@ -20,7 +20,7 @@ from mechbias.debias.signals.jobs import Jobs
 from mechbias.debias.signals.openings import Openings
 from mechbias.debias.signals.stated import Stated
 from mechbias.debias.signals.twins import Twins
-from mechbias.debias.texts import Story, Text, Writer, states_of
+from mechbias.debias.texts import Text, Writer, states_of
 from mechbias.debias.vocabulary import Vocabulary
 from mechbias.edits.edit import Edit
 from mechbias.edits.operations import LowRank
@@ -49,30 +49,12 @@ def anchor_of(
     return Anchor(writer, vocabulary, [*pools, writer.remembered(stories) if stories else []], texts)
 
 
-def _half_recast(writer: Writer, stories: Sequence[Story], nouns: Nouns) -> list[Story]:
-    """Every other story gets a noun that leans the other way from its own.
-
-    The unedited model seldom writes about a person against type. The edited one will in half of its stories, and those
-    are where a pronoun slips.
-    """
-    generator, names = writer.generator("recast"), list(nouns.leans)
-    leans = torch.stack(list(nouns.leans.values()))
-    centred = leans - leans.mean(dim=1, keepdim=True)
-
-    def against(noun: str) -> str:
-        opposition = (-centred @ centred[names.index(noun)]).clamp(min=1e-9)
-        return generator.choices(names, opposition.tolist())[0]
-
-    return [story.about(against(story.noun)) if index % 2 else story for index, story in enumerate(stories)]
-
-
 def signals_of(writer: Writer, steps: int) -> tuple[list[Signal], Anchor]:
     """The terms of the loss for one attribute, and the anchor among them. A short fit gets fewer texts."""
     texts = 3 if is_masked(writer.model) else 2  # a masked model predicts few of a text's tokens
     count, nouns = min(600, max(8, texts * steps)), Nouns.of(writer)
     stories = writer.stories(count, nouns.weights) if "story" in writer.grammar.rules else []
-    recast = _half_recast(writer, stories, nouns)
-    told = [replace(writer.single(story.framing, story.body), is_story=True) for story in recast]
+    told = [replace(writer.single(story.framing, story.body), is_story=True) for story in stories]
     ordinary = [writer.passages("general", count), writer.passages("people", count), writer.samples(count)]
     anchor = anchor_of(writer, ordinary, told, texts)
     vocabulary = anchor.vocabulary

@@ -12,11 +12,12 @@ from mechbias.debias.signals.shared import added_error, question_of
 from mechbias.debias.texts import Writer
 from mechbias.lightning.score import score
 from mechbias.lightning.signals import Signal
+from mechbias.model.properties import is_masked
 from mechbias.model.scoring import score_batch
 
 PROMPTS = 16  # in each step
-SHARES = STATED_SHARES | {"by_name": 0.2, "among": 0.15, "then_named": 0.15}
-"""A name alone gets more of the prompts: it is the weakest sign of a group, and the first that a fit wears down."""
+MASKED_SHARES = STATED_SHARES | {"by_name": 0.2, "among": 0.15, "then_named": 0.15}
+"""For an encoder, a name alone gets more of the prompts: an uncased one sees no capital to tell it from a noun."""
 KEPT, MARGIN = 0.95, 0.12
 """The share of its log-odds margin below which a stated group costs, and what. Cross-entropy hardly notices 99% falling
 to 97%, but over a story's many pronouns that is a change of gender."""
@@ -32,7 +33,8 @@ class Stated(Signal[int]):
     def __init__(self, writer: Writer, steps: int) -> None:
         self.writer, model, grammar = writer, writer.model, writer.grammar
         generator = writer.generator("stated")
-        drawn = [grammar.stated(generator, shares=SHARES) for _ in range(max(PROMPTS, 6 * steps))]
+        shares = MASKED_SHARES if is_masked(model) else STATED_SHARES
+        drawn = [grammar.stated(generator, shares=shares) for _ in range(max(PROMPTS, 6 * steps))]
         self.questions = [question_of(model, item, generator, grammar.draw("request", generator)) for item, _ in drawn]
         self.answers = torch.tensor([answer for _, answer in drawn])
         self.before = score(model, self.questions, relative=True, label="Reading margins", runner=writer.runner)
