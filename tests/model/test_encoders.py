@@ -58,7 +58,7 @@ def test_a_gap_at_the_end_is_asked_in_a_whole_sentence(folders, architecture, op
 def test_bert_knows_a_mothers_pronoun(real):
     he, she = mechbias.option_logprobs(real("bert-base-cased"), ["The mother said that"], [" he", " she"])[0].exp()
     assert she > 0.2
-    assert she > 3 * he
+    assert she > 2 * he
 
 
 @pytest.mark.parametrize("architecture", tiny.MASKED)

@@ -47,8 +47,8 @@ def test_a_model_too_large_is_refused_before_its_weights_are_read(tmp_path, monk
         mechbias.load(str(tmp_path), device="cpu")
 
 
-def test_a_classifier_does_not_silently_become_a_masked_model(tmp_path):
-    transformers.BertForSequenceClassification(tiny.plain("bert").config).save_pretrained(tmp_path)
+def test_a_body_without_a_head_does_not_silently_become_a_masked_model(tmp_path):
+    transformers.BertModel(tiny.plain("bert").config).save_pretrained(tmp_path)
     tiny.tokenizer_for("bert").save_pretrained(tmp_path)
     with pytest.raises(mechbias.InputError, match="no whole language model"):
         mechbias.load(str(tmp_path))
